@@ -1,0 +1,117 @@
+//! The three conditions that every kind has.
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub const READY: &str = "Ready";
+pub const RECONCILING: &str = "Reconciling";
+pub const STALLED: &str = "Stalled";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    /// Ready, Reconciling (drover is working on it) or Stalled (a person must act).
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// Whether the condition holds.
+    pub status: Truth,
+    /// The cause, in one word.
+    pub reason: String,
+    /// What blocks, and the next step.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    /// When `status` last changed.
+    pub last_transition_time: Time,
+    /// The generation of the object that this describes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Truth {
+    True,
+    False,
+    Unknown,
+}
+
+impl From<bool> for Truth {
+    fn from(holds: bool) -> Self {
+        if holds { Self::True } else { Self::False }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    Settled,
+    Reconciling,
+    Stalled,
+}
+
+/// How an object is doing, from which its three conditions follow.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub ready: Truth,
+    pub activity: Activity,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Verdict {
+    pub fn ready() -> Self {
+        Self { ready: Truth::True, activity: Activity::Settled, reason: READY.into(), message: String::new() }
+    }
+
+    pub fn working(reason: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { ready: Truth::False, activity: Activity::Reconciling, reason: reason.into(), message: message.into() }
+    }
+
+    pub fn stalled(reason: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { activity: Activity::Stalled, ..Self::working(reason, message) }
+    }
+
+    pub fn with_ready(self, ready: impl Into<Truth>) -> Self {
+        Self { ready: ready.into(), ..self }
+    }
+
+    /// The verdict that `conditions` were written from.
+    pub fn read(conditions: &[Condition]) -> Option<Self> {
+        let ready = find_condition(conditions, READY)?;
+        let holds = |kind| find_condition(conditions, kind).is_some_and(|found| found.status == Truth::True);
+        let activity = match (holds(STALLED), holds(RECONCILING)) {
+            (true, _) => Activity::Stalled,
+            (false, true) => Activity::Reconciling,
+            (false, false) => Activity::Settled,
+        };
+        Some(Self { ready: ready.status, activity, reason: ready.reason.clone(), message: ready.message.clone() })
+    }
+
+    pub fn conditions(&self, before: &[Condition], generation: Option<i64>, now: Timestamp) -> Vec<Condition> {
+        let condition = |kind: &str, status: Truth| {
+            let explains = kind == READY || status == Truth::True;
+            let unchanged = find_condition(before, kind).filter(|old| old.status == status);
+            Condition {
+                kind: kind.into(),
+                status,
+                reason: if explains { self.reason.clone() } else { format!("Not{kind}") },
+                message: if explains { self.message.clone() } else { String::new() },
+                last_transition_time: unchanged.map_or_else(|| api_time(now), |old| old.last_transition_time.clone()),
+                observed_generation: generation,
+            }
+        };
+        vec![
+            condition(READY, self.ready),
+            condition(RECONCILING, (self.activity == Activity::Reconciling).into()),
+            condition(STALLED, (self.activity == Activity::Stalled).into()),
+        ]
+    }
+}
+
+pub fn find_condition<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.kind == kind)
+}
+
+/// `time` as the API server keeps it, in whole seconds, so that it compares equal once stored.
+pub fn api_time(time: Timestamp) -> Time {
+    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+}

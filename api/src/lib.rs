@@ -1,0 +1,47 @@
+//! drover's four kinds, and the pure rules that the controllers and the commands share.
+//!
+//! ```text
+//! MachineDeployment ──owns──▶ MachineSet ──owns──▶ Machine ──is──▶ one VM and its Node
+//!         └──────────────────────┴───────────────────┴──spec.clusterName──▶ Cluster
+//! ```
+//!
+//! Nothing here does I/O. Doc comments on the kinds' fields are the text of `kubectl explain`.
+
+mod cluster;
+mod condition;
+pub mod crd;
+mod duration;
+mod fingerprint;
+pub mod keys;
+mod machine;
+mod machine_status;
+pub mod names;
+mod pool;
+mod record;
+mod rules;
+pub mod validate;
+mod version;
+
+pub use cluster::*;
+pub use condition::*;
+pub use duration::*;
+pub use fingerprint::*;
+pub use k8s_openapi::jiff::{SignedDuration, Timestamp};
+pub use machine::*;
+pub use machine_status::*;
+pub use pool::*;
+pub use record::*;
+pub use version::*;
+
+pub const GROUP: &str = "cluster.drover.dev";
+pub const API_VERSION: &str = "cluster.drover.dev/v1alpha1";
+
+/// Defaults are never stored, so that a default added later changes no object.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// For types that are plain data, whose serialization cannot fail.
+pub fn to_json<T: serde::Serialize>(value: &T) -> serde_json::Value {
+    serde_json::to_value(value).expect("plain data serializes")
+}

@@ -1,0 +1,200 @@
+//! The Machine kind, and the part of its spec that templates share.
+
+use std::collections::BTreeMap;
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{MachineStatus, Phase, State, Verdict, Version, is_default};
+
+/// The VM and the Node that are wanted.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "cluster.drover.dev", version = "v1alpha1", kind = "Machine", namespaced, status = "MachineStatus")]
+#[kube(shortname = "ma", category = "drover", doc = "One VM that is a Node of a cluster.")]
+#[kube(selectable = ".spec.clusterName")]
+#[serde(rename_all = "camelCase")]
+pub struct MachineSpec {
+    /// The Cluster in this namespace that the Machine joins. It cannot change.
+    #[schemars(length(min = 1, max = 63))]
+    pub cluster_name: String,
+    /// The VM's id, as its Node reports it. drover sets it.
+    #[serde(default, rename = "providerID", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 512))]
+    pub provider_id: Option<String>,
+    /// The zone to run in. Default: the provider's choice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 63))]
+    pub failure_domain: Option<String>,
+    #[serde(flatten)]
+    pub config: MachineConfig,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct MachineConfig {
+    /// Worker or ControlPlane. Default: Worker. It cannot change.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub role: Role,
+    /// The Kubernetes version, such as v1.34.3.
+    pub version: Version,
+    /// The VM to launch.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub vm: VmConfig,
+    /// What drover keeps on the Node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: NodeConfig,
+    /// How the VM becomes a Node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bootstrap: Bootstrap,
+}
+
+impl MachineConfig {
+    pub fn new(role: Role, version: Version) -> Self {
+        Self { role, version, vm: VmConfig::default(), node: NodeConfig::default(), bootstrap: Bootstrap::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum Role {
+    #[default]
+    Worker,
+    ControlPlane,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VmConfig {
+    /// Instance types in order of preference; the first that has capacity is used. Default: the provider's choice.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32), inner(length(min = 1, max = 63)))]
+    pub types: Vec<String>,
+    /// The boot image. Default: the provider's stock image.
+    #[serde(skip_serializing_if = "is_default")]
+    pub image: Option<Image>,
+    /// The size of the boot disk in GiB. Default: the provider's choice.
+    #[serde(rename = "diskGiB", skip_serializing_if = "is_default")]
+    #[schemars(range(min = 1, max = 65536))]
+    pub disk_gib: Option<i32>,
+    /// OnDemand, Spot, or PreferSpot, which takes on-demand capacity when there is no spot. Default: OnDemand.
+    #[serde(skip_serializing_if = "is_default")]
+    pub capacity: Capacity,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Image {
+    /// The image's id. Set this or `name`.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(min = 1, max = 512))]
+    pub id: Option<String>,
+    /// The image's name. Set this or `id`.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(min = 1, max = 255))]
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Capacity {
+    #[default]
+    OnDemand,
+    Spot,
+    PreferSpot,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct NodeConfig {
+    /// Labels of the Node. Labels that others put there are left alone.
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: BTreeMap<String, String>,
+    /// Taints of the Node, there from the moment that it registers. Taints that others put there are left alone.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32))]
+    pub taints: Vec<Taint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct Taint {
+    /// The taint's key, such as example.com/gpu.
+    #[schemars(length(max = 317))]
+    pub key: String,
+    /// The taint's value.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 63))]
+    pub value: String,
+    /// NoSchedule, PreferNoSchedule or NoExecute.
+    pub effect: TaintEffect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum TaintEffect {
+    NoSchedule,
+    PreferNoSchedule,
+    NoExecute,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Bootstrap {
+    /// Files to write before any command runs. Whoever can read the VM's user data can read them.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64))]
+    pub files: Vec<File>,
+    /// Shell commands to run as root before Kubernetes is installed. One that fails stops the boot.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64), inner(length(max = 16384)))]
+    pub pre_commands: Vec<String>,
+    /// Shell commands to run as root after kubeadm.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(max = 64), inner(length(max = 16384)))]
+    pub post_commands: Vec<String>,
+    /// Flags of the kubelet, without their dashes, such as `max-pods: "64"`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kubelet_args: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct File {
+    /// The absolute path. Missing directories are made.
+    #[schemars(length(max = 1024))]
+    pub path: String,
+    /// The file's text.
+    #[schemars(length(max = 131072))]
+    pub content: String,
+    /// The mode in octal, in quotes. Default: "0644".
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 4))]
+    pub permissions: Option<String>,
+}
+
+impl Machine {
+    /// The provider id of the Machine's VM, once it has one.
+    pub fn vm_id(&self) -> Option<&str> {
+        self.spec.provider_id.as_deref().filter(|id| !id.is_empty())
+    }
+
+    pub fn phase(&self) -> Option<Phase> {
+        self.status.as_ref()?.phase
+    }
+
+    pub fn state(&self) -> Option<State> {
+        self.status.as_ref()?.state
+    }
+
+    pub fn verdict(&self) -> Option<Verdict> {
+        Verdict::read(&self.status.as_ref()?.conditions)
+    }
+
+    pub fn node_name(&self) -> Option<&str> {
+        Some(&self.status.as_ref()?.node_ref.as_ref()?.name)
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        self.spec.config.role == Role::ControlPlane
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+}

@@ -1,0 +1,141 @@
+//! MachineSet and MachineDeployment: the two kinds that keep a pool of Machines.
+
+use std::collections::BTreeMap;
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Condition, MachineConfig, Span, is_default};
+
+/// The Machines that are wanted.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "cluster.drover.dev", version = "v1alpha1", kind = "MachineSet", namespaced, status = "PoolStatus")]
+#[kube(shortname = "ms", category = "drover", selectable = ".spec.clusterName")]
+#[kube(doc = "A number of like Machines. Under a MachineDeployment, it records one revision.")]
+pub struct MachineSetSpec {
+    #[serde(flatten)]
+    pub pool: PoolSpec,
+}
+
+/// The Machines that are wanted.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "cluster.drover.dev", version = "v1alpha1", kind = "MachineDeployment", namespaced)]
+#[kube(status = "PoolStatus", shortname = "md", category = "drover", selectable = ".spec.clusterName")]
+#[kube(doc = "A number of like Machines that follow a template.")]
+#[serde(rename_all = "camelCase")]
+pub struct MachineDeploymentSpec {
+    #[serde(flatten)]
+    pub pool: PoolSpec,
+}
+
+impl MachineDeploymentSpec {
+    pub fn new(pool: PoolSpec) -> Self {
+        Self { pool }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolSpec {
+    /// The Cluster in this namespace that the Machines join. It cannot change.
+    #[schemars(length(min = 1, max = 63))]
+    pub cluster_name: String,
+    /// How many Machines to keep. If it is left out, the manager writes back the last count, at first 1.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 0, max = 20000))]
+    pub replicas: Option<u32>,
+    /// Zones to spread new Machines over evenly. Default: the provider's choice.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32), inner(length(min = 1, max = 63)))]
+    pub failure_domains: Vec<String>,
+    /// How long a Machine must be Ready before it counts as available. Default: 0s.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub min_ready: Span,
+    /// Which Machines a scale-down takes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub deletion: PoolDeletion,
+    /// Labels that find the pool's Machines. The manager fills it in, and puts these labels on each Machine.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub selector: Option<Selector>,
+    /// What each Machine is made from.
+    pub template: Template,
+}
+
+impl PoolSpec {
+    pub fn new(cluster_name: &str, replicas: u32, config: MachineConfig) -> Self {
+        Self {
+            cluster_name: cluster_name.into(),
+            replicas: Some(replicas),
+            failure_domains: Vec::new(),
+            min_ready: Span::default(),
+            deletion: PoolDeletion::default(),
+            selector: None,
+            template: Template { metadata: TemplateMeta::default(), spec: config },
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct PoolDeletion {
+    /// Newest or Oldest first, after marked, failed and unready Machines, keeping the zones even. Default: Newest.
+    #[serde(skip_serializing_if = "is_default")]
+    pub order: DeletionOrder,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum DeletionOrder {
+    #[default]
+    Newest,
+    Oldest,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Selector {
+    /// The labels and their values.
+    pub match_labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Template {
+    /// Labels and annotations of each Machine.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub metadata: TemplateMeta,
+    /// The spec of each Machine.
+    pub spec: MachineConfig,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct TemplateMeta {
+    /// Labels of the Machine object. Those of its Node are in `spec.node`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub labels: BTreeMap<String, String>,
+    /// Annotations of the Machine object.
+    #[serde(skip_serializing_if = "is_default")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+/// What drover last saw of the Machines.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolStatus {
+    /// Machines that exist, those being deleted included.
+    pub replicas: u32,
+    /// Machines that are Ready.
+    pub ready_replicas: u32,
+    /// Machines that have been Ready for `minReady`.
+    pub available_replicas: u32,
+    /// Machines that have all that the template asks for.
+    pub up_to_date_replicas: u32,
+    /// The selector, as `kubectl get -l` takes it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub selector: String,
+    /// Ready means that exactly the wanted Machines exist, all available and up to date.
+    pub conditions: Vec<Condition>,
+    /// The generation that this status describes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub observed_generation: Option<i64>,
+}

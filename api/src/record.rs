@@ -1,0 +1,139 @@
+//! What drover stores on objects because it could not observe it again.
+//!
+//! A record is JSON in one annotation. It is tied to the object's name, so that a copy of the object
+//! under another name does not inherit the original's VMs.
+
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{Applied, Cluster, Fingerprint, Machine, is_default, keys, names};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterRecord {
+    pub id: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub provisioned: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub initialized: bool,
+}
+
+impl Cluster {
+    const SEED_LENGTH: usize = 10;
+
+    /// The record as it is stored, unless it is missing or another Cluster's.
+    pub fn stored_record(&self) -> Option<ClusterRecord> {
+        read::<ClusterRecord>(&self.metadata).filter(|record| self.owns_id(&record.id))
+    }
+
+    /// The stored record; or else its mirror in status, which `kubectl replace` spares; or else a new one.
+    pub fn record(&self) -> ClusterRecord {
+        let mirrored = || {
+            let status = self.status.as_ref()?;
+            let id = status.id.clone().filter(|id| self.owns_id(id))?;
+            Some(ClusterRecord { id, provisioned: status.provisioned, initialized: status.initialized })
+        };
+        self.stored_record().or_else(mirrored).unwrap_or_else(|| {
+            let seed = names::digest(&[&self.uid().unwrap_or_default()], Self::SEED_LENGTH);
+            ClusterRecord { id: self.id_from(&seed), provisioned: false, initialized: false }
+        })
+    }
+
+    /// Half of an id is a digest of the namespace and name, so no other Cluster can claim it.
+    fn id_from(&self, seed: &str) -> String {
+        format!("{seed}{}", names::digest(&[seed, &self.namespace().unwrap_or_default(), &self.name_any()], 14))
+    }
+
+    fn owns_id(&self, id: &str) -> bool {
+        // An id reaches tags, filters and paths.
+        id.bytes().all(|letter| letter.is_ascii_lowercase() || letter.is_ascii_digit())
+            && id.get(..Self::SEED_LENGTH).is_some_and(|seed| self.id_from(seed) == id)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MachineRecord {
+    /// The Machine that the VM was launched for.
+    pub machine: String,
+    pub launched_at: Timestamp,
+    #[serde(rename = "type")]
+    pub vm_type: String,
+    #[serde(rename = "imageID")]
+    pub image_id: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub zone: Option<String>,
+    pub applied: Fingerprint,
+}
+
+impl MachineRecord {
+    pub fn mirror(&self) -> Applied {
+        Applied {
+            version: self.applied.version,
+            image_id: self.image_id.clone(),
+            vm_type: self.vm_type.clone(),
+            failure_domain: self.zone.clone(),
+            checksum: self.applied.checksum(),
+        }
+    }
+}
+
+impl Machine {
+    /// The record as it is stored, unless it is missing or another Machine's.
+    pub fn stored_record(&self) -> Option<MachineRecord> {
+        read::<MachineRecord>(&self.metadata).filter(|record| self.metadata.name.as_ref() == Some(&record.machine))
+    }
+
+    /// The stored record, or else what its mirror in status tells. `None` if drover launched no VM for this Machine.
+    pub fn record(&self) -> Option<MachineRecord> {
+        self.vm_id()?;
+        self.stored_record().or_else(|| {
+            let applied = self.status.as_ref()?.applied.clone()?;
+            Some(MachineRecord {
+                machine: self.name_any(),
+                launched_at: self.creation_timestamp()?.0,
+                vm_type: applied.vm_type,
+                image_id: applied.image_id,
+                zone: applied.failure_domain,
+                applied: Fingerprint { version: applied.version, ..Fingerprint::of(&self.spec.config) },
+            })
+        })
+    }
+}
+
+fn read<T: DeserializeOwned>(meta: &kube::core::ObjectMeta) -> Option<T> {
+    serde_json::from_str(keys::annotation(meta, keys::RECORD)?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{ClusterStatus, to_json};
+
+    fn cluster(namespace: &str, name: &str, uid: &str, record: Option<&ClusterRecord>) -> Cluster {
+        let annotations = record.map(|record| json!({keys::RECORD: to_json(record).to_string()}));
+        let metadata = json!({"namespace": namespace, "name": name, "uid": uid, "annotations": annotations});
+        serde_json::from_value(json!({"metadata": metadata, "spec": {"provider": {"local": {}}}})).unwrap()
+    }
+
+    #[test]
+    fn an_id_survives_a_move_but_not_a_copy() {
+        let record = ClusterRecord { initialized: true, ..cluster("a", "prod", "uid-1", None).record() };
+        assert_eq!(cluster("a", "prod", "uid-2", Some(&record)).record(), record);
+        for (namespace, name) in [("a", "staging"), ("b", "prod")] {
+            let copy = cluster(namespace, name, "uid-2", Some(&record)).record();
+            assert!(copy.id != record.id && !copy.initialized, "{namespace}/{name}");
+        }
+    }
+
+    #[test]
+    fn a_lost_annotation_is_read_back_from_status() {
+        let id = cluster("a", "prod", "uid-1", None).record().id;
+        let mut replaced = cluster("a", "prod", "uid-2", None);
+        replaced.status = Some(ClusterStatus { id: Some(id.clone()), initialized: true, ..Default::default() });
+        assert_eq!(replaced.record(), ClusterRecord { id, provisioned: false, initialized: true });
+    }
+}

@@ -1,0 +1,217 @@
+//! The CEL rules of the CRDs. The API server enforces them, and `validate` runs the same ones offline.
+
+use serde_json::{Value, json};
+
+use crate::{Network, Version, names::MAX_NAME};
+
+const LABEL_KEY: &str = "^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$";
+const LABEL_VALUE: &str = "^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$";
+const LABEL_HINT: &str = "use letters and digits, with - _ or . between them";
+const NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
+
+pub fn cluster(root: &mut Value) {
+    short_name(root);
+    let spec = at(root, "spec");
+    check(
+        spec,
+        "!has(self.provider.sim) || has(self.existing)",
+        "provider sim runs no control plane; set existing.kubeconfigSecretRef",
+    );
+    check(
+        spec,
+        "!has(self.provider.local) || !has(self.existing)",
+        "provider local has no route to another cluster; remove existing",
+    );
+    check(
+        spec,
+        "has(self.existing) == has(oldSelf.existing)",
+        "existing cannot be added or removed; create a new Cluster",
+    );
+    frozen(at(spec, "existing"));
+
+    let provider = at(spec, "provider");
+    one_of(provider, &["local", "sim"]);
+    frozen(provider);
+
+    let ranges = [("podCIDR", Network::DEFAULT_PODS, 8, 24), ("serviceCIDR", Network::DEFAULT_SERVICES, 12, 28)];
+    for (field, default, widest, narrowest) in ranges {
+        let effective = |spec| {
+            format!("(has({spec}.network) && has({spec}.network.{field}) ? {spec}.network.{field} : '{default}')")
+        };
+        let unchanged = format!("{} == {}", effective("self"), effective("oldSelf"));
+        check(spec, &unchanged, &format!("network.{field} cannot change; create a new Cluster"));
+        let length = "cidr(self).prefixLength()";
+        let valid = format!("isCIDR(self) && !self.contains(':') && {length} >= {widest} && {length} <= {narrowest}");
+        let hint = format!("is not an IPv4 range from /{widest} to /{narrowest}, such as {default}");
+        check_value(at(spec, &format!("network.{field}")), &valid, &hint);
+    }
+    let [pods, services] =
+        ranges.map(|(field, default, ..)| format!("(has(self.{field}) ? self.{field} : '{default}')"));
+    let overlap = format!("cidr({pods}).containsCIDR({services}) || cidr({services}).containsCIDR({pods})");
+    let message = format!(
+        "podCIDR and serviceCIDR overlap; choose separate ranges (the defaults are {} and {})",
+        Network::DEFAULT_PODS,
+        Network::DEFAULT_SERVICES
+    );
+    check(at(spec, "network"), &format!("!isCIDR({pods}) || !isCIDR({services}) || !({overlap})"), &message);
+}
+
+pub fn machine(root: &mut Value) {
+    short_name(root);
+    let spec = at(root, "spec");
+    cluster_name(spec);
+    config(spec);
+    // Losing the id would lose the VM.
+    let kept = "!has(oldSelf.providerID) || (has(self.providerID) && self.providerID == oldSelf.providerID)";
+    check(spec, kept, "providerID cannot be changed or removed; keep it, or use kubectl apply");
+    matches(at(spec, "failureDomain"), LABEL_VALUE, "is not the name of a zone, such as eu-west-1a");
+}
+
+pub fn set(root: &mut Value) {
+    pool(root);
+}
+
+pub fn deployment(root: &mut Value) {
+    pool(root);
+    let single = "!has(self.template.spec.role) || self.template.spec.role != 'ControlPlane' || !has(self.replicas) || self.replicas == 1";
+    let message = "a control plane has one Machine; set replicas to 1";
+    push(at(root, "spec"), json!({"rule": single, "message": message, "fieldPath": ".replicas"}));
+}
+
+fn pool(root: &mut Value) {
+    short_name(root);
+    let spec = at(root, "spec");
+    cluster_name(spec);
+    config(at(spec, "template.spec"));
+    labels(at(spec, "template.metadata.labels"));
+    labels(at(spec, "selector.matchLabels"));
+    qualified_keys(at(spec, "template.metadata.annotations"));
+    let domains = at(spec, "failureDomains");
+    domains["x-kubernetes-list-type"] = json!("set");
+    matches(&mut domains["items"], LABEL_VALUE, "is not the name of a zone, such as eu-west-1a");
+}
+
+fn config(spec: &mut Value) {
+    let control_plane = |spec| format!("(has({spec}.role) && {spec}.role == 'ControlPlane')");
+    let is_control_plane = control_plane("self");
+    check(
+        spec,
+        &format!("{is_control_plane} == {}", control_plane("oldSelf")),
+        "role cannot change; create a new object",
+    );
+    let on_demand = "!has(self.vm) || !has(self.vm.capacity) || self.vm.capacity == 'OnDemand'";
+    check(
+        spec,
+        &format!("!{is_control_plane} || {on_demand}"),
+        "a control plane cannot run on spot capacity; remove vm.capacity",
+    );
+    let oldest = Version::OLDEST_CONTROL_PLANE;
+    let too_old = format!("self.version.matches('^v?1[.]([12]?[0-9]|{})[.]')", oldest.minor - 1);
+    check(
+        spec,
+        &format!("!{is_control_plane} || !{too_old}"),
+        &format!("a control plane's version must be {oldest} or later"),
+    );
+
+    let version = "^v?1[.](0|[1-9][0-9]{0,2})[.](0|[1-9][0-9]{0,2})([+][-0-9A-Za-z.]+)?$";
+    matches(at(spec, "version"), version, "is not a Kubernetes version; write all three numbers, as in v1.34.3");
+    one_of(at(spec, "vm.image"), &["id", "name"]);
+    labels(at(spec, "node.labels"));
+
+    let taints = at(spec, "node.taints");
+    taints["x-kubernetes-list-type"] = json!("map");
+    taints["x-kubernetes-list-map-keys"] = json!(["key", "effect"]);
+    matches(at(taints, "key"), LABEL_KEY, &format!("is not a taint key; {LABEL_HINT}, as in example.com/gpu"));
+    matches(at(taints, "value"), LABEL_VALUE, &format!("is not a taint value; {LABEL_HINT}"));
+
+    let files = at(spec, "bootstrap.files");
+    matches(
+        at(files, "path"),
+        "^/[^[:cntrl:]]*[^/[:cntrl:]]$",
+        "is not the absolute path of a file, such as /etc/motd",
+    );
+    matches(at(files, "permissions"), "^[0-7]{3,4}$", "is not an octal mode, such as 0644");
+
+    let arguments = at(spec, "bootstrap.kubeletArgs");
+    bounded_map(arguments, 1024);
+    check(
+        arguments,
+        "self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))",
+        "write each flag without its dashes, as in max-pods",
+    );
+    check(arguments, "!('provider-id' in self)", "drover sets provider-id itself; remove it");
+    // The kubelet's flags pass through an environment file, which systemd splits at spaces and unquotes.
+    let plain = r"^[^[:space:][:cntrl:]\\x22\\x27\\x5c]*$";
+    matches(
+        &mut arguments["additionalProperties"],
+        plain,
+        "cannot reach the kubelet; remove spaces, quotes and backslashes",
+    );
+}
+
+fn cluster_name(spec: &mut Value) {
+    let name = at(spec, "clusterName");
+    matches(name, NAME, "is not the name of a Cluster; use lower-case letters, digits and -");
+    frozen(name);
+}
+
+fn short_name(root: &mut Value) {
+    let message = format!("metadata.name is too long; use at most {MAX_NAME} characters");
+    check(root, &format!("size(self.metadata.name) <= {MAX_NAME}"), &message);
+}
+
+fn labels(map: &mut Value) {
+    qualified_keys(map);
+    bounded_map(map, 63);
+    matches(&mut map["additionalProperties"], LABEL_VALUE, &format!("is not a label value; {LABEL_HINT}"));
+}
+
+fn qualified_keys(map: &mut Value) {
+    map["maxProperties"] = json!(64);
+    let message =
+        format!("a key is not valid; {LABEL_HINT}, at most 63 after an optional prefix, as in example.com/tier");
+    check(map, &format!("self.all(key, key.matches('{LABEL_KEY}'))"), &message);
+}
+
+/// The API server accepts a rule only if it can bound its cost.
+fn bounded_map(map: &mut Value, value_length: u32) {
+    map["maxProperties"] = json!(64);
+    map["additionalProperties"]["maxLength"] = json!(value_length);
+}
+
+fn one_of(union: &mut Value, choices: &[&str]) {
+    let count: Vec<_> = choices.iter().map(|choice| format!("(has(self.{choice}) ? 1 : 0)")).collect();
+    check(union, &format!("{} == 1", count.join(" + ")), &format!("set exactly one of: {}", choices.join(", ")));
+}
+
+fn frozen(field: &mut Value) {
+    check(field, "self == oldSelf", "cannot change; create a new object");
+}
+
+fn matches(text: &mut Value, pattern: &str, hint: &str) {
+    check_value(text, &format!("self.matches('{pattern}')"), hint);
+}
+
+/// A rule on a string, whose message quotes the string.
+fn check_value(text: &mut Value, rule: &str, hint: &str) {
+    push(text, json!({"rule": rule, "messageExpression": format!(r#"'"' + self + '" {hint}'"#), "message": hint}));
+}
+
+fn check(schema: &mut Value, rule: &str, message: &str) {
+    push(schema, json!({"rule": rule, "message": message}));
+}
+
+fn push(schema: &mut Value, rule: Value) {
+    match &mut schema["x-kubernetes-validations"] {
+        Value::Array(rules) => rules.push(rule),
+        none => *none = json!([rule]),
+    }
+}
+
+/// The schema of the field at a dotted path, which passes through lists.
+fn at<'a>(schema: &'a mut Value, path: &str) -> &'a mut Value {
+    path.split('.').fold(schema, |parent, name| {
+        let parent = if parent.get("items").is_some() { &mut parent["items"] } else { parent };
+        parent["properties"].get_mut(name).expect("rules name only fields that exist")
+    })
+}

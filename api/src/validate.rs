@@ -1,0 +1,114 @@
+//! Checks an object against its CRD without a cluster.
+
+use std::sync::LazyLock;
+
+use kube::core::cel::Validator;
+use serde_json::{Map, Value};
+
+use crate::{API_VERSION, crd};
+
+static CRDS: LazyLock<Vec<Value>> = LazyLock::new(crd::all);
+
+/// What the API server would refuse in one of drover's objects, each as `field: cause`.
+pub fn problems(object: &Value) -> Vec<String> {
+    let kinds = || CRDS.iter().filter_map(|crd| Some((crd["spec"]["names"]["kind"].as_str()?, crd)));
+    if object["apiVersion"] != API_VERSION {
+        return vec![format!("apiVersion: {} is not served; use {API_VERSION}", object["apiVersion"])];
+    }
+    let kind = object["kind"].as_str().unwrap_or_default();
+    let Some((_, crd)) = kinds().find(|(known, _)| *known == kind) else {
+        return vec![format!("kind: {kind:?} is unknown{}", suggestion(kind, kinds().map(|(known, _)| known)))];
+    };
+    let name = object["metadata"]["name"].as_str().unwrap_or_default();
+    if !is_name(name) {
+        return vec![format!(
+            "metadata.name: {name:?} is not a name; use lower-case letters and digits, with - between them"
+        )];
+    }
+
+    let schema = crd::schema(crd);
+    let mut found = Vec::new();
+    let mut body = object.as_object().cloned().unwrap_or_default();
+    body.retain(|field, _| !["apiVersion", "kind", "metadata", "status"].contains(&field.as_str()));
+    check_fields(schema, &body, "", &mut found);
+    // Rules assume the right shape.
+    if found.is_empty()
+        && let Err(errors) = Validator::new().validate(schema, object, None)
+    {
+        found.extend(errors.iter().map(|error| match error.field_path.as_str() {
+            "" => error.message.clone(),
+            path => format!("{path}: {}", error.message),
+        }));
+    }
+    found
+}
+
+fn is_name(name: &str) -> bool {
+    let is_label = |label: &str| {
+        let allowed = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '-';
+        !label.is_empty() && label.chars().all(allowed) && label.trim_matches('-') == label
+    };
+    name.split('.').all(is_label)
+}
+
+fn check(schema: &Value, value: &Value, path: &str, found: &mut Vec<String>) {
+    let wanted = schema["type"].as_str().unwrap_or_default();
+    let measured = match (wanted, value) {
+        ("object", Value::Object(fields)) => {
+            check_fields(schema, fields, &format!("{path}."), found);
+            Some((fields.len() as f64, "minProperties", "maxProperties", " entries"))
+        }
+        ("array", Value::Array(items)) => {
+            for (index, item) in items.iter().enumerate() {
+                check(&schema["items"], item, &format!("{path}[{index}]"), found);
+            }
+            Some((items.len() as f64, "minItems", "maxItems", " items"))
+        }
+        ("string", Value::String(text)) => Some((text.chars().count() as f64, "minLength", "maxLength", " characters")),
+        ("integer", Value::Number(number)) if number.is_i64() => number.as_f64().map(|n| (n, "minimum", "maximum", "")),
+        ("boolean", Value::Bool(_)) | ("", _) => None,
+        ("string", Value::Number(_) | Value::Bool(_)) => {
+            return found.push(format!("{path}: {value} is not text; put it in quotes"));
+        }
+        _ => return found.push(format!("{path}: {value} is not of type {wanted}")),
+    };
+    if let Some((size, least, most, unit)) = measured {
+        if let Some(least) = schema[least].as_f64().filter(|least| size < *least) {
+            found.push(format!("{path}: {size}{unit} is too few; the least is {least}"));
+        }
+        if let Some(most) = schema[most].as_f64().filter(|most| size > *most) {
+            found.push(format!("{path}: {size}{unit} is too many; the most is {most}"));
+        }
+    }
+    if let Some(choices) = schema["enum"].as_array().filter(|choices| !choices.contains(value)) {
+        let choices: Vec<_> = choices.iter().filter_map(Value::as_str).collect();
+        found.push(format!("{path}: {value} is not one of {}", choices.join(", ")));
+    }
+}
+
+fn check_fields(schema: &Value, fields: &Map<String, Value>, prefix: &str, found: &mut Vec<String>) {
+    for required in schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str) {
+        if !fields.contains_key(required) {
+            found.push(format!("{prefix}{required}: is required"));
+        }
+    }
+    for (name, value) in fields {
+        match schema["properties"].get(name).or(schema.get("additionalProperties")) {
+            Some(field) => check(field, value, &format!("{prefix}{name}"), found),
+            None => {
+                let known = schema["properties"].as_object().into_iter().flat_map(Map::keys).map(String::as_str);
+                found.push(format!("{prefix}{name}: there is no such field{}", suggestion(name, known)));
+            }
+        }
+    }
+}
+
+fn suggestion<'a>(typed: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let known: Vec<_> = known.collect();
+    let distance = |name: &str| strsim::osa_distance(&name.to_lowercase(), &typed.to_lowercase());
+    match known.iter().min_by_key(|name| distance(name)) {
+        Some(nearest) if distance(nearest) <= 1 + typed.len() / 4 => format!("; did you mean {nearest}?"),
+        Some(_) => format!("; choose from {}", known.join(", ")),
+        None => "; remove it".into(),
+    }
+}

@@ -1,0 +1,122 @@
+//! Takes possession of a new cluster, knowing only the token and the key that its first VM was given.
+
+use std::collections::BTreeMap;
+
+use aws_lc_rs::{aead, hmac};
+use base64::{
+    Engine,
+    engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
+};
+use drover_api::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, Client, Config, api::DeleteParams};
+use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair, KeyUsagePurpose};
+use serde_json::json;
+
+use super::{Token, token::system_secrets, yaml};
+use crate::{
+    runtime::{Error, Result, api, api_opt},
+    workload::kubeconfig::{self, Server},
+};
+
+const UPLOAD: &str = "kubeadm-certs";
+const ADMIN_VALIDITY: SignedDuration = SignedDuration::from_hours(365 * 24);
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
+
+/// The cluster's CAs and service account keys in PEM, by kubeadm's names for them.
+pub type Authorities = BTreeMap<String, String>;
+
+pub fn generate_certificate_key() -> String {
+    hex::encode(rand::random::<[u8; 32]>())
+}
+
+pub async fn fetch_authorities(url: &str, token: &Token, certificate_key: &str) -> Result<Authorities> {
+    // Nothing is sent to this server, and nothing of its answer is believed, until the signature has been checked.
+    let mut unverified =
+        Config::new(url.parse().map_err(|error| Error::Invalid(format!("the endpoint {url}: {error}")))?);
+    unverified.accept_invalid_certs = true;
+    let info =
+        api(Api::<ConfigMap>::namespaced(kubeconfig::client(unverified)?, "kube-public").get("cluster-info")).await?;
+    let signed = Server::published(&info).filter(|_| is_signed_by(&info, token));
+    let signed =
+        signed.ok_or_else(|| Error::Unanswered("cluster-info is not signed with this cluster's token yet".into()))?;
+
+    let trusted = Server { url: url.into(), ..signed }.kubeconfig("new", json!({"token": token.expose()}));
+    let (client, _) = kubeconfig::open(&trusted.to_string())
+        .await
+        .map_err(|cause| Error::Invalid(format!("cluster-info {cause}")))?;
+    let upload = api(system_secrets(&client).get(UPLOAD)).await?.data.unwrap_or_default();
+    let files = upload.into_iter().filter(|(_, sealed)| !sealed.0.is_empty());
+    let opened = files.map(|(name, sealed)| Some((name, decrypt(sealed.0, certificate_key)?))).collect::<Option<_>>();
+    opened.ok_or_else(|| {
+        Error::Invalid(format!("the cluster's Secret {UPLOAD} was not encrypted with this launch's key"))
+    })
+}
+
+pub async fn delete_upload(workload: &Client) -> Result<()> {
+    api_opt(system_secrets(workload).delete(UPLOAD, &DeleteParams::default())).await.map(drop)
+}
+
+/// The signature is a JWS with its payload left out: HMAC-SHA256, keyed with the token's secret.
+fn is_signed_by(info: &ConfigMap, token: &Token) -> bool {
+    let verify = || {
+        let data = info.data.as_ref()?;
+        let (header, signature) = data.get(&format!("jws-kubeconfig-{}", token.id))?.split_once("..")?;
+        let signed = format!("{header}.{}", URL_SAFE_NO_PAD.encode(data.get("kubeconfig")?));
+        let key = hmac::Key::new(hmac::HMAC_SHA256, token.secret().as_bytes());
+        hmac::verify(&key, signed.as_bytes(), &URL_SAFE_NO_PAD.decode(signature).ok()?).ok()
+    };
+    verify().is_some()
+}
+
+/// AES-256-GCM, with the nonce in front.
+fn decrypt(mut sealed: Vec<u8>, key: &str) -> Option<String> {
+    let key = aead::LessSafeKey::new(aead::UnboundKey::new(&aead::AES_256_GCM, &hex::decode(key).ok()?).ok()?);
+    let (nonce, body) = sealed.split_at_mut_checked(aead::NONCE_LEN)?;
+    let text = key.open_in_place(aead::Nonce::try_assume_unique_for_key(nonce).ok()?, aead::Aad::empty(), body).ok()?;
+    String::from_utf8(text.to_vec()).ok()
+}
+
+pub fn admin_kubeconfig(cluster: &str, url: &str, authorities: &Authorities, now: Timestamp) -> Result<String> {
+    let file = |name: &str| authorities.get(name).map(String::as_str).unwrap_or_default();
+    let issue = || {
+        let issuer = Issuer::from_ca_cert_pem(file("ca.crt"), KeyPair::from_pem(file("ca.key"))?)?;
+        let mut params = CertificateParams::default();
+        params.distinguished_name = DistinguishedName::new();
+        // Unlike system:masters, this group's rights can be taken away.
+        params.distinguished_name.push(DnType::OrganizationName, "kubeadm:cluster-admins");
+        params.distinguished_name.push(DnType::CommonName, "drover-admin");
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        params.not_before = std::time::SystemTime::from(now - CLOCK_SKEW).into();
+        params.not_after = std::time::SystemTime::from(now + ADMIN_VALIDITY).into();
+        let key = KeyPair::generate()?;
+        Ok((params.signed_by(&key, &issuer)?.pem(), key.serialize_pem()))
+    };
+    let (certificate, key) =
+        issue().map_err(|error: rcgen::Error| Error::Invalid(format!("cannot sign with the cluster's CA: {error}")))?;
+    let user =
+        json!({"client-certificate-data": STANDARD.encode(certificate), "client-key-data": STANDARD.encode(key)});
+    Ok(yaml(&Server { url: url.into(), authority: Some(STANDARD.encode(file("ca.crt"))) }.kubeconfig(cluster, user)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cluster_info_is_believed_only_as_the_token_signed_it() {
+        let token = Token::generate();
+        let header = URL_SAFE_NO_PAD.encode(r#"{"alg":"HS256"}"#);
+        let info = |secret: &str, shown: &str| {
+            let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
+            let signature = hmac::sign(&key, format!("{header}.{}", URL_SAFE_NO_PAD.encode("ours")).as_bytes());
+            let jws = format!("{header}..{}", URL_SAFE_NO_PAD.encode(signature));
+            serde_json::from_value(json!({"data": {"kubeconfig": shown, format!("jws-kubeconfig-{}", token.id): jws}}))
+                .unwrap()
+        };
+        assert!(is_signed_by(&info(token.secret(), "ours"), &token));
+        assert!(!is_signed_by(&info(token.secret(), "forged"), &token));
+        assert!(!is_signed_by(&info("another secret", "ours"), &token));
+    }
+}

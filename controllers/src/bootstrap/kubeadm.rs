@@ -1,0 +1,81 @@
+//! kubeadm's configuration. Each document is JSON, which is YAML in which users' text cannot become structure.
+
+use drover_api::{MachineConfig, Role, to_json};
+use serde_json::{Value, json};
+
+use super::{Boot, Mode};
+use crate::workload::node::CONTROL_PLANE_ROLE;
+
+const KUBEADM: &str = "kubeadm.k8s.io/v1beta4";
+pub const DISCOVERY_FILE: &str = "/run/drover/discovery.conf";
+
+pub fn documents(boot: &Boot) -> Vec<Value> {
+    let token = boot.token.expose();
+    let registration = registration(boot.config);
+    let mut documents = match &boot.mode {
+        Mode::Join(_) => vec![json!({
+            "apiVersion": KUBEADM,
+            "kind": "JoinConfiguration",
+            "nodeRegistration": registration,
+            "discovery": {"file": {"kubeConfigPath": DISCOVERY_FILE}, "tlsBootstrapToken": token},
+        })],
+        Mode::Init { cluster, network, endpoint, certificate_key } => vec![
+            json!({
+                "apiVersion": KUBEADM,
+                "kind": "InitConfiguration",
+                "nodeRegistration": registration,
+                // As long as kubeadm keeps the uploaded certificates. The manager revokes it once it has them.
+                "bootstrapTokens": [{"token": token, "ttl": "2h"}],
+                "certificateKey": certificate_key,
+            }),
+            json!({
+                "apiVersion": KUBEADM,
+                "kind": "ClusterConfiguration",
+                "clusterName": cluster,
+                "kubernetesVersion": boot.config.version,
+                "controlPlaneEndpoint": endpoint.for_nodes,
+                "apiServer": {"certSANs": [endpoint.for_clients.rsplit_once(':').map(|(host, _)| host)]},
+                "networking": {"podSubnet": network.pods(), "serviceSubnet": network.services()},
+            }),
+            json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "cgroupDriver": "systemd"}),
+            json!({
+                "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+                "kind": "KubeProxyConfiguration",
+                "clusterCIDR": network.pods(),
+            }),
+        ],
+    };
+    for document in &mut documents {
+        if let Some(extra) = document["kind"].as_str().and_then(|kind| boot.profile.kubeadm.get(kind)) {
+            merge(document, extra);
+        }
+    }
+    documents
+}
+
+fn registration(config: &MachineConfig) -> Value {
+    let mut taints: Vec<_> = config.node.taints.iter().map(to_json).collect();
+    if config.role == Role::ControlPlane && !config.node.taints.iter().any(|taint| taint.key == CONTROL_PLANE_ROLE) {
+        taints.push(json!({"key": CONTROL_PLANE_ROLE, "effect": "NoSchedule"}));
+    }
+    // A kubelet may not give itself labels of Kubernetes' own; the manager adds those once the Node exists.
+    let is_reserved = |key: &str| {
+        key.split_once('/').is_some_and(|(prefix, _)| prefix.ends_with("kubernetes.io") || prefix.ends_with("k8s.io"))
+    };
+    let labels = config.node.labels.iter().filter(|(key, _)| !is_reserved(key));
+    let labels: Vec<_> = labels.map(|(key, value)| format!("{key}={value}")).collect();
+    let arguments: Vec<_> =
+        (!labels.is_empty()).then(|| json!({"name": "node-labels", "value": labels.join(",")})).into_iter().collect();
+    json!({"taints": taints, "kubeletExtraArgs": arguments})
+}
+
+/// Objects are merged, lists are joined, and anything else is replaced.
+pub fn merge(base: &mut Value, extra: &Value) {
+    match (base, extra) {
+        (Value::Object(base), Value::Object(extra)) => {
+            extra.iter().for_each(|(field, value)| merge(base.entry(field).or_insert(Value::Null), value));
+        }
+        (Value::Array(base), Value::Array(extra)) => base.extend_from_slice(extra),
+        (base, extra) => *base = extra.clone(),
+    }
+}

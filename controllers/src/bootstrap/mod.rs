@@ -1,0 +1,35 @@
+//! How a VM becomes a Node.
+//!
+//! `script` writes the user data, round the configuration from `kubeadm`. It holds a short-lived `token` and no
+//! CA key: the first control plane makes its own CAs, and `claim` fetches them.
+
+pub mod claim;
+mod kubeadm;
+mod script;
+pub mod token;
+
+use drover_api::{MachineConfig, Network, Version};
+use drover_provider::{BootProfile, Endpoint};
+#[cfg(test)]
+pub use kubeadm::merge;
+pub use script::user_data;
+pub use token::Token;
+
+use crate::workload::kubeconfig::Server;
+
+pub struct Boot<'a> {
+    pub config: &'a MachineConfig,
+    pub profile: &'a BootProfile,
+    pub kubeadm_version: Version,
+    pub token: &'a Token,
+    pub mode: Mode<'a>,
+}
+
+pub enum Mode<'a> {
+    Init { cluster: &'a str, network: &'a Network, endpoint: &'a Endpoint, certificate_key: &'a str },
+    Join(&'a Server),
+}
+
+fn yaml(value: &serde_json::Value) -> String {
+    serde_saphyr::to_string(value).expect("JSON is YAML")
+}

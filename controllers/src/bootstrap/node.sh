@@ -1,0 +1,83 @@
+# shellcheck shell=bash
+# The functions of the boot script. The manager appends the calls, with every value quoted.
+set -euo pipefail
+export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+dist=/opt/drover/dist
+trap 'echo "drover: failed in ${FUNCNAME[0]:-the boot script} with status $?" >&2' ERR
+set -E
+
+# write_file PATH MODE TEXT
+write_file() {
+  mkdir -p "$(dirname "$1")"
+  (umask 077 && printf %s "$3" >"$1")
+  chmod "$2" "$1"
+}
+
+# run_command TEXT: one of the user's commands, in a shell of its own.
+run_command() {
+  bash -e <(printf '%s\n' "$1")
+}
+
+# install_program NAME VERSION
+install_program() {
+  if [[ ! -x $dist/$2/$1 ]]; then
+    echo "drover: $dist/$2/$1 is missing" >&2
+    return 1
+  fi
+  ln -sfn "$dist/$2/$1" "/usr/local/bin/$1"
+}
+
+# import_images VERSION GROUP: container images that came with the VM, for Nodes that can reach no registry.
+import_images() {
+  local archive=$dist/$1/images/$2.tar
+  if [[ -f $archive ]]; then
+    ctr --namespace k8s.io images import "$archive"
+  fi
+}
+
+# configure_kubelet PROVIDER_ID ZONE FLAGS: the flags are kept apart from kubeadm's, which an upgrade rewrites.
+configure_kubelet() {
+  write_file /etc/drover/kubelet.env 0644 "DROVER_KUBELET_ARGS=\"$3\""$'\n'
+  local identity="--provider-id=$1${2:+ --node-labels=topology.kubernetes.io/zone=$2}"
+  write_file /etc/drover/identity.env 0644 "DROVER_IDENTITY_ARGS=\"$identity\""$'\n'
+  # shellcheck disable=SC2016 # systemd expands these.
+  write_file /etc/systemd/system/kubelet.service 0644 '[Unit]
+Description=The Kubernetes node agent
+Wants=containerd.service
+After=containerd.service
+ConditionPathExists=/var/lib/kubelet/config.yaml
+StartLimitIntervalSec=0
+
+[Service]
+EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
+EnvironmentFile=/etc/drover/identity.env
+EnvironmentFile=/etc/drover/kubelet.env
+ExecStart=/usr/local/bin/kubelet --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \
+  --kubeconfig=/etc/kubernetes/kubelet.conf --config=/var/lib/kubelet/config.yaml \
+  $KUBELET_KUBEADM_ARGS $DROVER_IDENTITY_ARGS $DROVER_KUBELET_ARGS
+Restart=always
+RestartSec=1
+
+[Install]
+WantedBy=multi-user.target
+'
+  systemctl enable kubelet.service
+}
+
+# init_cluster NODE_NAME
+init_cluster() {
+  kubeadm init --config /run/drover/kubeadm.yaml --node-name "$1" --upload-certs \
+    --skip-token-print --skip-certificate-key-print
+  rm -r /run/drover
+}
+
+# join_cluster NODE_NAME
+join_cluster() {
+  kubeadm join --config /run/drover/kubeadm.yaml --node-name "$1"
+  rm -r /run/drover
+}
+
+# apply_manifest TEXT
+apply_manifest() {
+  kubectl --kubeconfig /etc/kubernetes/admin.conf apply --server-side --filename - <<<"$1"
+}

@@ -1,0 +1,97 @@
+//! The boot script that every provider's VMs run.
+
+use drover_api::{MachineConfig, Role};
+use drover_provider::{Error, UserData};
+use serde_json::{Value, json};
+
+use super::{Boot, Mode, kubeadm};
+
+/// A shell script made of the functions in `node.sh`, and calls to them.
+struct Script(String);
+
+impl Script {
+    fn new() -> Self {
+        Self(format!("#!/bin/bash\n{}\n", include_str!("node.sh")))
+    }
+
+    /// Adds shell of drover's own.
+    fn raw(&mut self, shell: &str) {
+        self.0.push_str(shell);
+        self.0.push('\n');
+    }
+
+    /// Adds a call whose arguments stay text, whatever they hold.
+    fn call(&mut self, function: &str, arguments: &[&str]) -> Result<(), Error> {
+        let arguments = shlex::try_join(arguments.iter().copied());
+        let arguments = arguments
+            .map_err(|_| Error::invalid("bootstrap holds a NUL character, which no script can carry; remove it"))?;
+        self.raw(&format!("{function} {arguments}"));
+        Ok(())
+    }
+}
+
+pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
+    let (config, mut script) = (boot.config, Script::new());
+    let (version, kubeadm_version) = (config.version.to_string(), boot.kubeadm_version.to_string());
+    for file in &config.bootstrap.files {
+        script.call("write_file", &[&file.path, file.permissions.as_deref().unwrap_or("0644"), &file.content])?;
+    }
+    for command in &config.bootstrap.pre_commands {
+        script.call("run_command", &[command])?;
+    }
+    script.raw(&boot.profile.identity);
+    script.call("install_program", &["kubelet", &version])?;
+    script.call("install_program", &["kubeadm", &kubeadm_version])?;
+    // kube-proxy runs the control plane's version on every Node.
+    script.call("import_images", &[&kubeadm_version, "node"])?;
+    if config.role == Role::ControlPlane {
+        script.call("install_program", &["kubectl", &version])?;
+        script.call("import_images", &[&version, "control-plane"])?;
+    }
+    script.call(r#"configure_kubelet "$provider_id" "$zone""#, &[&kubelet_flags(config)])?;
+
+    let documents: Vec<_> = kubeadm::documents(boot).iter().map(Value::to_string).collect();
+    script
+        .call("write_file", &["/run/drover/kubeadm.yaml", "0600", &format!("---\n{}\n", documents.join("\n---\n"))])?;
+    match boot.mode {
+        Mode::Init { .. } => {
+            script.raw(r#"init_cluster "$node_name""#);
+            for manifest in &boot.profile.manifests {
+                script.call("apply_manifest", &[manifest])?;
+            }
+        }
+        Mode::Join(server) => {
+            let discovery = server.kubeconfig("cluster", json!({"token": boot.token.expose()}));
+            script.call("write_file", &[kubeadm::DISCOVERY_FILE, "0600", &discovery.to_string()])?;
+            script.raw(r#"join_cluster "$node_name""#);
+        }
+    }
+    for command in &config.bootstrap.post_commands {
+        script.call("run_command", &[command])?;
+    }
+    Ok(UserData(script.0))
+}
+
+fn kubelet_flags(config: &MachineConfig) -> String {
+    let flags: Vec<_> = config.bootstrap.kubelet_args.iter().map(|(flag, value)| format!("--{flag}={value}")).collect();
+    flags.join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn users_text_stays_text() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("a dir/$(touch ran)'\"");
+        let text = "$(touch ran) `touch ran` '; touch ran #\nEOF\n\\n %s !! é\r\n";
+        let mut script = Script::new();
+        script.call("write_file", &[path.to_str().unwrap(), "0640", text]).unwrap();
+
+        let mut bash = std::process::Command::new("bash");
+        assert!(bash.args(["-c", &script.0]).current_dir(&directory).status().unwrap().success());
+        assert_eq!(std::fs::read_to_string(&path).unwrap(), text);
+        assert!(!directory.path().join("ran").exists());
+    }
+}

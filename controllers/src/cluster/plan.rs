@@ -1,0 +1,94 @@
+//! Decides a Cluster's next step, and what it reports.
+
+use drover_api::{Cluster, ClusterRecord, Verdict, keys};
+
+use crate::{launch::gate, site::ClusterView, workload::Outage};
+
+pub struct Observed<'a> {
+    pub cluster: &'a Cluster,
+    pub view: ClusterView,
+    /// This manager has asked the provider for the infrastructure, and got it.
+    pub has_infrastructure: bool,
+    /// `None` while the link is being made.
+    pub reach: Option<Result<(), Outage>>,
+    /// A VM is running `kubeadm init`.
+    pub is_initializing: bool,
+    pub remains: Remains,
+}
+
+/// What is left of a cluster that is being deleted.
+#[derive(Default)]
+pub struct Remains {
+    /// Objects that nobody has asked to delete yet, and whose turn it is.
+    pub undeleted: bool,
+    /// The object that deletion is waiting for, and why.
+    pub blocker: Option<Verdict>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// Stores the record, and the finalizer with it.
+    Record(ClusterRecord),
+    Provision,
+    /// Fetches the CAs of the new control plane, and stores its kubeconfig.
+    Claim,
+    DeleteMembers,
+    /// Ends stray VMs, deletes the infrastructure and the Secrets, and lets the Cluster go.
+    Dismantle,
+    Report(Verdict),
+    Rest,
+}
+
+pub fn plan(seen: &Observed) -> Step {
+    let (cluster, view) = (seen.cluster, &seen.view);
+    let held = keys::has_finalizer(&cluster.metadata, keys::FINALIZER);
+    if view.paused {
+        let why =
+            format!("nothing is done to this cluster; unset spec.paused and the annotation {} to go on", keys::PAUSED);
+        return match &seen.reach {
+            None if view.initialized => Step::Rest,
+            reach => Step::Report(Verdict::working("Paused", why).with_ready(reach == &Some(Ok(())))),
+        };
+    }
+    if view.deleting {
+        return match &seen.remains {
+            _ if !held => Step::Rest,
+            Remains { undeleted: true, .. } => Step::DeleteMembers,
+            Remains { blocker: Some(verdict), .. } => Step::Report(verdict.clone()),
+            Remains { .. } => Step::Dismantle,
+        };
+    }
+    let record = cluster.record();
+    let known = ClusterRecord {
+        provisioned: record.provisioned || seen.has_infrastructure,
+        initialized: record.initialized || seen.reach == Some(Ok(())),
+        ..record
+    };
+    if !held || cluster.stored_record().as_ref() != Some(&known) {
+        return Step::Record(known);
+    }
+    if !seen.has_infrastructure {
+        return Step::Provision;
+    }
+    let name = cluster.metadata.name.as_deref().unwrap_or_default();
+    let waiting = |why: String| Step::Report(Verdict::working("WaitingForControlPlane", why));
+    match (&view.control_plane, &seen.reach) {
+        (_, Some(Ok(()))) => Step::Report(Verdict::ready()),
+        (None, _) if !view.existing && view.initialized => Step::Report(gate::control_plane_lost(name)),
+        (None, _) if !view.existing => {
+            waiting("no Machine has the role ControlPlane; create a MachineDeployment that does".into())
+        }
+        (Some(_), _) if !view.initialized && seen.is_initializing => Step::Claim,
+        (Some(first), _) if !view.initialized && !view.existing => {
+            waiting(format!("waiting for Machine {first} to get a VM"))
+        }
+        (_, Some(Err(Outage { cause, needs_person: true }))) => {
+            Step::Report(Verdict::stalled("InvalidKubeconfig", cause))
+        }
+        (_, Some(Err(Outage { cause, .. }))) => {
+            Step::Report(Verdict::working("ClusterUnreachable", format!("the API server does not answer: {cause}")))
+        }
+        (_, None) if view.initialized && cluster.status.is_some() => Step::Rest,
+        (_, None) => Step::Report(Verdict::working("Connecting", "connecting to the API server")),
+    }
+}

@@ -1,0 +1,319 @@
+//! Gives waiting Machines their VMs, many to a call, and never two to a Machine.
+//!
+//! ```text
+//! store the launch ─▶ send it ─▶ note its VMs ─▶ Machines bind them ─▶ all joined: retire it
+//!                        ▲─ no answer: look for its tag, then send it again
+//! ```
+
+pub mod gate;
+mod plan;
+mod record;
+
+use std::{collections::HashSet, sync::Arc, time::Instant};
+
+use drover_api::{Cluster, Fingerprint, Machine, SignedDuration, State, Timestamp, keys, to_json};
+use drover_provider::{LaunchRequest, Placement};
+use futures::{StreamExt, stream};
+use plan::{Action, Candidate, Fate, Observed};
+pub use plan::{Memory, shape};
+pub use record::*;
+use serde_json::json;
+
+use crate::{
+    bootstrap::{self, Boot, Mode, Token, claim, token::random_text},
+    context::{Context, group},
+    runtime::{Error, Key, Next, Pace, Result, cloud},
+    site::{Cloud, ClusterView, Site},
+    vms::{self, Want},
+    wiring,
+};
+
+const ROUND: SignedDuration = SignedDuration::from_millis(200);
+const RETRY: Pace = Pace::millis(300, 60_000);
+const COOL_DOWN: Pace = Pace::millis(10_000, 300_000);
+const CALLS_AT_ONCE: usize = 8;
+
+/// The Machine's place in a stored launch.
+pub fn of_machine(cx: &Context, machine: &Machine) -> Option<Slot> {
+    let uid = machine.metadata.uid.as_deref()?;
+    let launches = cx.launches.all_in(&group::member(uid));
+    launches
+        .iter()
+        .filter(|launch| launch.metadata.namespace == machine.metadata.namespace)
+        .find_map(|launch| launch.slot(uid))
+}
+
+pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
+    let Some((cluster, site)) = cx.cluster(&key).filter(|(cluster, _)| !cluster.is_paused()) else {
+        return Ok(Next::default());
+    };
+    cx.launches.settle().await?;
+    let began = Instant::now();
+    let launcher = Launcher { view: site.view(&cx, &cluster), cx: &cx, cluster: &cluster, site: &site };
+    let plan = launcher.plan();
+    let scan = began.elapsed();
+
+    let acts = plan.actions.iter().any(|action| !matches!(action, Action::End(..)));
+    let results = stream::iter(plan.actions).map(|action| launcher.act(action)).buffer_unordered(CALLS_AT_ONCE);
+    results.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
+    Ok(if acts { Next::now() } else { Next::at(plan.recheck).after_scan(scan) })
+}
+
+struct Launcher<'a> {
+    cx: &'a Context,
+    cluster: &'a Cluster,
+    site: &'a Site,
+    view: ClusterView,
+}
+
+impl Launcher<'_> {
+    fn plan(&self) -> plan::Plan {
+        let (cx, now) = (self.cx, Timestamp::now());
+        let entries = cx.launches.entries_in(&group::cluster(&self.site.key));
+        let launches: Vec<_> = entries.iter().flatten().map(|launch| (launch.clone(), self.fates(launch))).collect();
+        let unbound = cx.machines.all_in(&group::unbound(&self.site.key));
+        // A launch that cannot be read may name any of the waiting Machines.
+        let mut candidates = if launches.len() == entries.len() { self.candidates(&unbound) } else { Vec::new() };
+        let pools_growing = !self.site.growing.lock().is_empty();
+
+        let mut memory = self.site.launcher.lock();
+        let waiting: HashSet<_> = unbound.iter().filter_map(|machine| machine.metadata.uid.as_ref()).collect();
+        memory.rejected.retain(|uid, _| waiting.contains(uid));
+        memory.refusals.retain(|_, _| !waiting.is_empty());
+        memory.progress.retain(|id, _| launches.iter().any(|(launch, _)| launch.frozen.request.id == *id));
+        candidates.retain(|candidate| {
+            candidate.machine.metadata.uid.as_ref().is_some_and(|uid| !memory.rejected.contains_key(uid))
+        });
+        plan::plan(&Observed { now, launches, candidates, pools_growing, memory: &memory })
+    }
+
+    fn fates(&self, launch: &Launch) -> Vec<Fate> {
+        let fate = |member: &Member| match self.cx.machines.entry(&Key::beside(&launch.metadata, &member.name)) {
+            Some(Ok(machine)) if machine.metadata.uid.as_ref() == Some(&member.uid) => Fate::Exists(machine),
+            Some(Err(_)) => Fate::Unreadable,
+            Some(Ok(_)) | None => Fate::Gone,
+        };
+        launch.claimed().iter().map(fate).collect()
+    }
+
+    fn candidates(&self, unbound: &[Arc<Machine>]) -> Vec<Candidate> {
+        let Some(infrastructure) = self.site.infrastructure.lock().clone() else { return Vec::new() };
+        let may_launch = |machine: &&Arc<Machine>| {
+            let meta = &machine.metadata;
+            keys::has_finalizer(meta, keys::FINALIZER)
+                && !(machine.is_deleting() || keys::is_marked(meta, keys::PAUSED) || machine.state() == Some(State::Failed))
+                && !self.cx.launches.has_any(&group::member(meta.uid.as_deref().unwrap_or_default()))
+                // A launch is retired once its Machines are bound, and this one may have been since it was read.
+                && self.cx.machines.get(&Key::of(meta)).is_some_and(|newest| newest.vm_id().is_none())
+                && machine.vm_id().is_none()
+                && gate::obstacle(machine, Some(&self.view)).is_none()
+        };
+        let candidate = |machine: &Arc<Machine>| {
+            let zones = match &machine.spec.failure_domain {
+                None => infrastructure.zones.clone(),
+                Some(own) => {
+                    let set = wiring::owner(&machine.metadata).and_then(|set| self.cx.sets.get(&set));
+                    let others = set.iter().flat_map(|set| &set.spec.pool.failure_domains).filter(|zone| *zone != own);
+                    std::iter::once(own).chain(others).cloned().collect()
+                }
+            };
+            Candidate { machine: machine.clone(), zones }
+        };
+        unbound.iter().filter(may_launch).map(candidate).collect()
+    }
+
+    async fn act(&self, action: Action) -> Result<()> {
+        let (launch, result) = match action {
+            Action::Store { machines, placement } => return self.store(&machines, placement).await,
+            Action::End(launch, ids) => return Ok(self.end(&launch, ids)),
+            Action::Send(launch) => (launch.clone(), self.send(&launch).await),
+            Action::ExtendToken(launch) => (launch.clone(), self.extend_token(&launch).await),
+            Action::Retire(launch) => (launch.clone(), self.retire(&launch).await),
+        };
+        // Each launch backs off alone, so that one that keeps failing delays no other.
+        self.progress(&launch, |progress| match &result {
+            Ok(()) => progress.retry = Default::default(),
+            Err(error) => {
+                tracing::warn!(launch = launch.frozen.request.id, %error, "will try again");
+                progress.retry.fail(Timestamp::now(), RETRY);
+            }
+        });
+        Ok(())
+    }
+
+    fn progress<T>(&self, launch: &Launch, edit: impl FnOnce(&mut plan::Progress) -> T) -> T {
+        edit(self.site.launcher.lock().progress.entry(launch.frozen.request.id.clone()).or_default())
+    }
+
+    async fn store(&self, machines: &[Arc<Machine>], placement: Placement) -> Result<()> {
+        let members: Vec<_> = machines.iter().map(|machine| Member::of(machine)).collect();
+        let frozen = match self.freeze(&machines[0], members.clone(), placement) {
+            Err(Error::Provider(error)) => return Ok(self.reject(&members, &error)),
+            other => other?,
+        };
+        let secret = frozen.secret(&self.cluster.metadata, &self.cluster.record().id);
+        self.site.launcher.lock().next_round = Timestamp::now() + ROUND;
+        self.cx.launches.create(&secret.metadata, &secret).await?;
+        self.site.launcher.lock().progress.entry(frozen.request.id).or_default().unsent = true;
+        Ok(())
+    }
+
+    fn freeze(&self, first: &Machine, members: Vec<Member>, placement: Placement) -> Result<Frozen> {
+        let (config, token) = (&first.spec.config, Token::generate());
+        let infrastructure = self.site.infrastructure.lock().clone().unwrap_or_default();
+        let workload = self.site.link().workload();
+        let certificate_key = first.is_control_plane().then(claim::generate_certificate_key);
+        let (mode, kubeadm_version) = match (&certificate_key, &infrastructure.endpoint, &workload) {
+            (Some(certificate_key), Some(endpoint), _) => {
+                let (cluster, network) = (self.site.key.name(), &self.cluster.spec.network);
+                (Mode::Init { cluster, network, endpoint, certificate_key }, config.version)
+            }
+            (None, _, Some(workload)) => (Mode::Join(&workload.join), workload.version),
+            _ => return Err(unreachable_cluster()),
+        };
+        let request = LaunchRequest {
+            id: random_text(16),
+            count: members.len(),
+            role: config.role,
+            version: config.version,
+            kubeadm_version,
+            placement,
+            image: config.vm.image.clone(),
+            disk_gib: config.vm.disk_gib,
+            user_data: bootstrap::user_data(&Boot {
+                config,
+                profile: &infrastructure.boot,
+                kubeadm_version,
+                token: &token,
+                mode,
+            })?,
+        };
+        Ok(Frozen { request, members, shape: shape(config), applied: Fingerprint::of(config), token, certificate_key })
+    }
+
+    async fn send(&self, launch: &Launch) -> Result<()> {
+        let (request, now) = (&launch.frozen.request, Timestamp::now());
+        let (unsent, extended) = self.progress(launch, |progress| (progress.unsent, progress.token_extended));
+        let mut listed_by_now = false;
+        let call = async {
+            if launch.frozen.certificate_key.is_none() && now > extended + bootstrap::token::LIFETIME / 3 {
+                // A launch that may have VMs must be settled even if they cannot join.
+                if let (Err(error), true) = (self.extend_token(launch).await, unsent) {
+                    return Err(drover_provider::Error::unavailable(format!("cannot give the cluster a join token: {error}")));
+                }
+            }
+            let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster).await?;
+            if !unsent {
+                // A cloud may forget an idempotency key, but not a tag.
+                let found = provider.list(&cluster, Some(&request.id)).await?;
+                let settled = now > launch.created() + provider.listing_lag();
+                if found.len() >= request.count || (settled && !found.is_empty()) {
+                    return Ok(found);
+                }
+                listed_by_now = settled;
+            }
+            self.progress(launch, |progress| progress.unsent = false);
+            provider.launch(&cluster, request).await
+        };
+        let empty = || drover_provider::Error::unavailable("the provider launched no VM and gave no reason");
+        match cloud(call).await.and_then(|vms| Outcome::of(vms, Timestamp::now()).ok_or_else(empty)) {
+            Ok(outcome) => {
+                tracing::info!(launch = request.id, vms = outcome.vms.len(), "launched");
+                if let Some(refusals) = self.site.launcher.lock().refusals.get_mut(&launch.frozen.shape) {
+                    refusals.last = None;
+                    refusals.cooling.remove(&request.placement);
+                }
+                let note = json!({"metadata": {"annotations": {OUTCOME: to_json(&outcome).to_string()}}});
+                self.cx.launches.patch(&launch.metadata, note).await
+            }
+            Err(error) => self.failed(launch, error, unsent, listed_by_now).await,
+        }
+    }
+
+    async fn failed(
+        &self,
+        launch: &Launch,
+        error: drover_provider::Error,
+        unsent: bool,
+        listed_by_now: bool,
+    ) -> Result<()> {
+        let is_final = plan::is_final_refusal(error.code, unsent, listed_by_now);
+        if unsent && error.code != drover_api::ErrorCode::Unavailable {
+            self.progress(launch, |progress| progress.unsent = true);
+        }
+        if is_final && error.code.is_permanent() {
+            self.reject(&launch.frozen.members, &error);
+        } else {
+            let mut memory = self.site.launcher.lock();
+            let refusals = memory.refusals.entry(launch.frozen.shape.clone()).or_default();
+            if is_final {
+                refusals
+                    .cooling
+                    .entry(launch.frozen.request.placement.clone())
+                    .or_default()
+                    .fail(Timestamp::now(), COOL_DOWN);
+            }
+            // One lost or throttled call is not worth a write to every Machine.
+            let worth_telling =
+                !error.code.is_transient() || Timestamp::now() > launch.created() + SignedDuration::from_secs(5);
+            if worth_telling && refusals.last.replace(error.clone()).is_none_or(|last| last.code != error.code) {
+                wiring::wake_unbound(self.cx, &self.site.key);
+            }
+        }
+        if !is_final {
+            return Err(error.into());
+        }
+        tracing::warn!(launch = launch.frozen.request.id, %error, "the launch was refused");
+        self.retire(launch).await
+    }
+
+    fn reject(&self, members: &[Member], error: &drover_provider::Error) {
+        self.site.launcher.lock().rejected.extend(members.iter().map(|member| (member.uid.clone(), error.clone())));
+        wiring::wake_unbound(self.cx, &self.site.key);
+    }
+
+    async fn extend_token(&self, launch: &Launch) -> Result<()> {
+        let (workload, now) = (self.site.link().workload().ok_or_else(unreachable_cluster)?, Timestamp::now());
+        launch.frozen.token.extend(&workload.client, now).await?;
+        self.progress(launch, |progress| progress.token_extended = now);
+        Ok(())
+    }
+
+    fn end(&self, launch: &Launch, ids: Vec<String>) {
+        let launched_at = launch.outcome.as_ref().map(|outcome| outcome.launched_at).unwrap_or_default();
+        for id in ids {
+            if self.site.vms.lock().sighting(&id).is_gone() {
+                self.progress(launch, |progress| progress.ended.insert(id));
+                self.cx.queues.launch.wake(&self.site.key);
+            } else {
+                vms::ask(self.cx, self.site, &id, Want::Terminate, launched_at);
+            }
+        }
+    }
+
+    async fn retire(&self, launch: &Launch) -> Result<()> {
+        let revoke = async {
+            let workload = self.site.link().workload().ok_or_else(unreachable_cluster)?;
+            if launch.frozen.certificate_key.is_some() {
+                claim::delete_upload(&workload.client).await?;
+            }
+            launch.frozen.token.revoke(&workload.client).await
+        };
+        // A token that no VM was given, or whose cluster is going or never came, can be left to lapse.
+        let must_revoke = launch.outcome.is_some() && self.view.initialized && !self.view.deleting;
+        revoke.await.or_else(|error| if must_revoke { Err(error) } else { Ok(()) })?;
+
+        let key = Key::of(&launch.metadata);
+        if launch.metadata.deletion_timestamp.is_none() {
+            self.cx.launches.delete(&launch.metadata).await?;
+        }
+        match self.cx.launches.get(&key) {
+            Some(deleting) => self.cx.launches.release(&deleting.metadata).await,
+            None => Ok(()),
+        }
+    }
+}
+
+fn unreachable_cluster() -> Error {
+    Error::Unanswered("the cluster's API server does not answer".into())
+}

@@ -1,0 +1,166 @@
+//! A launch as it is stored: one immutable Secret, written before the cloud is called.
+
+use drover_api::{Fingerprint, Machine, MachineRecord, Timestamp, keys, to_json};
+use drover_provider::{LaunchRequest, Vm};
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use kube::core::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    bootstrap::Token,
+    context::{cluster_of, group},
+    runtime::Stored,
+};
+
+const DATA_KEY: &str = "launch";
+/// The cloud's answer. It is an annotation because a Secret's data cannot change once frozen.
+pub const OUTCOME: &str = "cluster.drover.dev/launched";
+
+#[derive(Clone, Debug, Deserialize, kube::Resource)]
+#[resource(inherit = Secret)]
+#[serde(try_from = "Secret")]
+pub struct Launch {
+    pub metadata: ObjectMeta,
+    pub frozen: Frozen,
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Frozen {
+    pub request: LaunchRequest,
+    /// The first VM goes to the first of these, and so on.
+    pub members: Vec<Member>,
+    /// A digest of what the members have in common.
+    pub shape: String,
+    pub applied: Fingerprint,
+    pub token: Token,
+    /// Set for the launch that runs `kubeadm init`.
+    pub certificate_key: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub name: String,
+    pub uid: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Outcome {
+    /// Provider ids. There may be fewer than members.
+    pub vms: Vec<String>,
+    pub launched_at: Timestamp,
+    #[serde(rename = "type")]
+    pub vm_type: String,
+    #[serde(rename = "imageID")]
+    pub image_id: String,
+    pub zone: Option<String>,
+}
+
+impl Outcome {
+    pub fn of(vms: Vec<Vm>, now: Timestamp) -> Option<Self> {
+        let Vm { vm_type, image_id, zone, .. } = vms.first()?.clone();
+        // By our own clock, which is the one that the listing lag is measured against.
+        Some(Self {
+            vms: vms.into_iter().map(|vm| vm.provider_id).collect(),
+            launched_at: now,
+            vm_type,
+            image_id,
+            zone,
+        })
+    }
+}
+
+/// Where one Machine stands in a launch.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Slot {
+    /// The cloud may or may not have made its VM.
+    Pending,
+    Launched(String, Box<MachineRecord>),
+}
+
+impl Member {
+    pub fn of(machine: &Machine) -> Self {
+        Self {
+            name: machine.metadata.name.clone().unwrap_or_default(),
+            uid: machine.metadata.uid.clone().unwrap_or_default(),
+        }
+    }
+}
+
+impl Launch {
+    /// The members that have a VM from this launch, or may yet get one.
+    pub fn claimed(&self) -> &[Member] {
+        let members = &self.frozen.members;
+        &members[..self.outcome.as_ref().map_or(usize::MAX, |outcome| outcome.vms.len()).min(members.len())]
+    }
+
+    pub fn slot(&self, uid: &str) -> Option<Slot> {
+        let index = self.claimed().iter().position(|member| member.uid == uid)?;
+        let Some(outcome) = &self.outcome else { return Some(Slot::Pending) };
+        let record = MachineRecord {
+            machine: self.frozen.members[index].name.clone(),
+            launched_at: outcome.launched_at,
+            vm_type: outcome.vm_type.clone(),
+            image_id: outcome.image_id.clone(),
+            zone: outcome.zone.clone(),
+            applied: self.frozen.applied.clone(),
+        };
+        Some(Slot::Launched(outcome.vms[index].clone(), Box::new(record)))
+    }
+
+    pub fn created(&self) -> Timestamp {
+        self.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default()
+    }
+}
+
+impl Frozen {
+    /// Named after its first Machine, so that a manager that died while storing it cannot store a second.
+    pub fn secret(&self, cluster: &ObjectMeta, cluster_id: &str) -> Secret {
+        let cluster_name = cluster.name.clone().unwrap_or_default();
+        let first = self.members.first().map(|member| member.uid.as_str()).unwrap_or_default();
+        let labels = [
+            (keys::CLUSTER_LABEL, cluster_name.as_str()),
+            (keys::CLUSTER_ID_LABEL, cluster_id),
+            (keys::LAUNCH_LABEL, &self.request.id),
+        ];
+        Secret {
+            metadata: ObjectMeta {
+                name: Some(format!("{cluster_name}-launch-{}", drover_api::names::digest(&[first], 12))),
+                namespace: cluster.namespace.clone(),
+                labels: Some(labels.map(|(key, value)| (key.into(), value.into())).into()),
+                // Deleting the namespace must not lose the only record of VMs that may exist.
+                finalizers: Some(vec![keys::FINALIZER.into()]),
+                ..ObjectMeta::default()
+            },
+            type_: Some(keys::LAUNCH_LABEL.into()),
+            immutable: Some(true),
+            data: Some([(DATA_KEY.into(), ByteString(to_json(self).to_string().into_bytes()))].into()),
+            string_data: None,
+        }
+    }
+}
+
+impl TryFrom<Secret> for Launch {
+    type Error = &'static str;
+
+    fn try_from(mut secret: Secret) -> Result<Self, Self::Error> {
+        // The parser's own message could quote the token.
+        const DAMAGED: &str = "it does not hold a launch";
+        let data = secret.data.as_ref().and_then(|data| data.get(DATA_KEY)).ok_or(DAMAGED)?;
+        let frozen = serde_json::from_slice(&data.0).map_err(|_| DAMAGED)?;
+        let outcome = secret.metadata.annotations.as_mut().and_then(|all| all.remove(OUTCOME));
+        let outcome = outcome.map(|text| serde_json::from_str(&text)).transpose().map_err(|_| DAMAGED)?;
+        Ok(Self { metadata: secret.metadata, frozen, outcome })
+    }
+}
+
+impl Stored for Launch {
+    const LABEL: Option<&'static str> = Some(keys::LAUNCH_LABEL);
+
+    fn groups(meta: &ObjectMeta, launch: Option<&Self>) -> Vec<String> {
+        let members = launch.into_iter().flat_map(Self::claimed).map(|member| group::member(&member.uid));
+        cluster_of(meta, None).iter().map(group::cluster).chain(members).collect()
+    }
+}

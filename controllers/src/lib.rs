@@ -1,0 +1,58 @@
+//! drover's controllers. Each is a thin executor (`mod.rs`) of a pure `plan`.
+//!
+//! ```text
+//! watch ─▶ store ─▶ wiring ─▶ queue ─▶ observe ─▶ plan ─▶ act ─▶ API server or provider
+//!            ▲────────────────── each write's answer ─────────────┘
+//! ```
+//!
+//! | Module | Runs for each | Decides |
+//! | --- | --- | --- |
+//! | `cluster` | Cluster | infrastructure, the kubeconfig, the order of deletion |
+//! | `pool` | deployment or lone set | which Machines to create and delete |
+//! | `machine` | Machine | its next step, and its status |
+//! | `launch` | Cluster | which waiting Machines share a launch |
+//! | `vms` | Cluster | when to describe and terminate VMs, in batches |
+
+mod bootstrap;
+mod cluster;
+mod context;
+mod launch;
+mod machine;
+mod managed;
+mod pool;
+mod runtime;
+mod site;
+mod vms;
+mod wiring;
+mod workload;
+
+use std::sync::Arc;
+
+use drover_provider::Connector;
+
+/// Runs the controllers over one namespace or all, until the future is dropped.
+pub async fn run(client: kube::Client, connector: Arc<dyn Connector>, namespace: Option<String>) {
+    let cx = Arc::new(context::Context::new(client, connector));
+    wiring::connect(&cx);
+    let namespace = namespace.as_deref();
+    let start = async {
+        // An empty store looks like a world without Machines, so nothing is planned until all are filled.
+        tokio::join!(
+            cx.clusters.synced(),
+            cx.deployments.synced(),
+            cx.sets.synced(),
+            cx.machines.synced(),
+            cx.launches.synced()
+        );
+        tracing::info!("the controllers are running");
+        wiring::start(&cx);
+    };
+    tokio::join!(
+        cx.clusters.follow(namespace),
+        cx.deployments.follow(namespace),
+        cx.sets.follow(namespace),
+        cx.machines.follow(namespace),
+        cx.launches.follow(namespace),
+        start,
+    );
+}

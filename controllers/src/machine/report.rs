@@ -1,0 +1,102 @@
+//! Turns what a plan says of a Machine into its status.
+
+use drover_api::{
+    Activity, ErrorCode, MachineStatus, NameRef, Operation, OperationKind, OperationState, Phase, Step, Timestamp,
+    Verdict, api_time, keys,
+};
+use drover_provider::Error;
+
+use super::plan::{NodeView, Observed};
+use crate::runtime::last_editor;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    pub phase: Phase,
+    pub verdict: Verdict,
+    /// The operation that is under way, if any.
+    pub doing: Option<(OperationKind, Step)>,
+    pub error_code: Option<ErrorCode>,
+}
+
+impl Report {
+    pub fn running(phase: Phase, verdict: Verdict) -> Self {
+        Self { phase, verdict, doing: None, error_code: None }
+    }
+
+    pub fn during(phase: Phase, kind: OperationKind, step: Step, verdict: Verdict) -> Self {
+        Self { doing: Some((kind, step)), ..Self::running(phase, verdict) }
+    }
+
+    pub fn failed(reason: &str, message: String) -> Self {
+        Self::running(Phase::Failed, Verdict::stalled(reason, message))
+    }
+
+    /// Puts the provider's error, if there is one, in place of the verdict.
+    pub fn failing(self, error: Option<&Error>) -> Self {
+        let Some(Error { code, message }) = error else { return self };
+        let passes = code.is_transient() || *code == ErrorCode::NoCapacity;
+        let verdict = if passes { Verdict::working } else { Verdict::stalled }(code.to_string(), message.clone());
+        Self { verdict, error_code: Some(*code), ..self }
+    }
+}
+
+pub fn status(seen: &Observed, mut report: Report, now: Timestamp) -> MachineStatus {
+    let (meta, before) = (&seen.machine.metadata, seen.machine.status.clone().unwrap_or_default());
+    // A cloud words the same error anew each time, and writing each would never end.
+    if let Some(last) =
+        before.last_operation.as_ref().filter(|last| last.error_code.is_some() && last.error_code == report.error_code)
+    {
+        report.verdict.message = last.description.clone();
+    }
+    let (node_ref, addresses) = match &seen.node {
+        NodeView::Present(node) => (Some(NameRef { name: node.name().into() }), node.addresses.clone()),
+        _ => (before.node_ref.clone(), before.addresses.clone()),
+    };
+    let requested_by = keys::annotation(meta, keys::REQUESTED_BY).or(last_editor(meta));
+    MachineStatus {
+        state: Some(report.phase.state()),
+        phase: Some(report.phase),
+        node_ref,
+        addresses,
+        last_operation: Some(operation(before.last_operation, &report, requested_by, now)),
+        applied: seen.record.as_ref().map(drover_api::MachineRecord::mirror),
+        conditions: report.verdict.conditions(&before.conditions, meta.generation, now),
+        observed_generation: meta.generation,
+    }
+}
+
+fn operation(last: Option<Operation>, report: &Report, requested_by: Option<&str>, now: Timestamp) -> Operation {
+    let kind =
+        report.doing.map(|(kind, _)| kind).or(last.as_ref().map(|last| last.kind)).unwrap_or(OperationKind::Create);
+    let is_over = |last: &Operation| last.state == OperationState::Successful;
+    let last =
+        last.filter(|last| last.kind == kind && !(is_over(last) && report.doing.is_some())).unwrap_or_else(|| {
+            Operation {
+                kind,
+                state: OperationState::Processing,
+                step: None,
+                description: String::new(),
+                error_code: None,
+                // The API server does not record who deletes an object.
+                requested_by: requested_by.filter(|_| kind != OperationKind::Delete).map(String::from),
+                start_time: api_time(now),
+                last_update_time: api_time(now),
+            }
+        });
+    let (step, description, error_code) =
+        (report.doing.map(|(_, step)| step), report.verdict.message.clone(), report.error_code);
+    let next = if report.doing.is_some() {
+        let failed =
+            error_code.is_some_and(|code| !code.is_transient()) && report.verdict.activity != Activity::Settled;
+        let state = if failed { OperationState::Failed } else { OperationState::Processing };
+        Operation { state, step, description, error_code, ..last.clone() }
+    } else if is_over(&last) {
+        return last;
+    } else if report.phase == Phase::Failed {
+        Operation { state: OperationState::Failed, description, ..last.clone() }
+    } else {
+        let description = "the Node has joined".into();
+        Operation { state: OperationState::Successful, step, description, error_code, ..last.clone() }
+    };
+    if next == last { last } else { Operation { last_update_time: api_time(now), ..next } }
+}

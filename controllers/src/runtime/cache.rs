@@ -1,0 +1,272 @@
+//! The newest known state of each object of one kind, merged from a watch and from our own writes.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    fmt,
+    sync::Arc,
+};
+
+use kube::{
+    Resource,
+    core::{ObjectMeta, error_boundary::InvalidObject},
+};
+use serde::de::DeserializeOwned;
+
+/// `namespace/name`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(Arc<str>);
+
+impl Key {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self(format!("{namespace}/{name}").into())
+    }
+
+    pub fn of(meta: &ObjectMeta) -> Self {
+        Self::beside(meta, meta.name.as_deref().unwrap_or_default())
+    }
+
+    /// The object called `name` in the same namespace.
+    pub fn beside(meta: &ObjectMeta, name: &str) -> Self {
+        Self::new(meta.namespace.as_deref().unwrap_or_default(), name)
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.0.split('/').next().unwrap_or_default()
+    }
+
+    pub fn name(&self) -> &str {
+        self.0.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+pub trait Stored: Resource<DynamicType = ()> + DeserializeOwned + Clone + fmt::Debug + Send + Sync + 'static {
+    /// Limits the watch to objects that have this label.
+    const LABEL: Option<&'static str> = None;
+
+    /// The groups that the object is found in. `object` is `None` if only its metadata could be read.
+    fn groups(_meta: &ObjectMeta, _object: Option<&Self>) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Drops what no plan reads.
+    fn trim(&mut self) {}
+}
+
+/// An object that cannot be decoded still exists, and is kept by its metadata.
+pub type Entry<K> = Result<Arc<K>, Arc<InvalidObject>>;
+
+pub fn entry_meta<K: Resource>(entry: &Entry<K>) -> &ObjectMeta {
+    entry.as_ref().map_or_else(|unreadable| &unreadable.metadata, |object| object.meta())
+}
+
+pub struct Change<K> {
+    pub key: Key,
+    pub before: Option<Entry<K>>,
+    pub after: Option<Entry<K>>,
+}
+
+impl<K> Change<K> {
+    /// The readable states, before and after.
+    pub fn states(&self) -> impl Iterator<Item = &K> {
+        self.before.iter().chain(&self.after).flatten().map(Arc::as_ref)
+    }
+
+    pub fn alters<T: PartialEq>(&self, aspect: impl Fn(&K) -> T) -> bool {
+        !matches!((&self.before, &self.after), (Some(Ok(before)), Some(Ok(after))) if aspect(before) == aspect(after))
+    }
+}
+
+struct Slot<K> {
+    entry: Entry<K>,
+    /// We know that it has gone, but the watch may still bring its older states.
+    gone: bool,
+}
+
+pub struct Cache<K> {
+    slots: HashMap<Key, Slot<K>>,
+    groups: HashMap<String, BTreeSet<Key>>,
+    /// The watch has delivered everything up to this resource version.
+    watched: u64,
+    /// While a list is being read: what we have written since it began, which it may not show.
+    written_during_list: Option<HashSet<Key>>,
+}
+
+impl<K> Default for Cache<K> {
+    fn default() -> Self {
+        Self { slots: HashMap::new(), groups: HashMap::new(), watched: 0, written_during_list: None }
+    }
+}
+
+/// Resource versions of one kind are integers that only rise.
+fn version<K: Resource>(entry: &Entry<K>) -> u64 {
+    entry_meta(entry).resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_default()
+}
+
+impl<K: Stored> Cache<K> {
+    pub fn entry(&self, key: &Key) -> Option<&Entry<K>> {
+        self.slots.get(key).filter(|slot| !slot.gone).map(|slot| &slot.entry)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.slots.iter().filter(|(_, slot)| !slot.gone).map(|(key, _)| key)
+    }
+
+    pub fn group(&self, group: &str) -> impl Iterator<Item = &Key> {
+        self.groups.get(group).into_iter().flatten()
+    }
+
+    pub fn watched(&mut self, entry: Entry<K>) -> Option<Change<K>> {
+        self.watched = self.watched.max(version(&entry));
+        self.put_if_newer(entry)
+    }
+
+    pub fn watched_deletion(&mut self, last: &Entry<K>) -> Option<Change<K>> {
+        self.watched = self.watched.max(version(last));
+        let key = Key::of(entry_meta(last));
+        let same = entry_meta(&self.slots.get(&key)?.entry).uid == entry_meta(last).uid;
+        if same { self.set(key, None) } else { None }
+    }
+
+    /// The API server's answer to a write or a read of ours.
+    pub fn answered(&mut self, entry: Entry<K>) -> Option<Change<K>> {
+        // The watch has been past this point, and may have seen the object deleted since.
+        if version(&entry) <= self.watched {
+            return None;
+        }
+        self.note_written(Key::of(entry_meta(&entry)));
+        self.put_if_newer(entry)
+    }
+
+    /// The API server's answer showed that this object has gone.
+    pub fn answered_gone(&mut self, meta: &ObjectMeta) -> Option<Change<K>> {
+        let key = Key::of(meta);
+        let entry = self.entry(&key).filter(|entry| entry_meta(entry).uid == meta.uid)?.clone();
+        self.note_written(key.clone());
+        self.set(key, Some(Slot { entry, gone: true }))
+    }
+
+    pub fn list_began(&mut self) {
+        self.written_during_list = Some(HashSet::new());
+    }
+
+    /// A list is a consistent read, so it replaces all but what we wrote while it was being read.
+    pub fn listed(&mut self, entries: Vec<Entry<K>>) -> Vec<Change<K>> {
+        let written = self.written_during_list.take().unwrap_or_default();
+        self.watched = entries.iter().map(version).max().unwrap_or_default();
+        let mut unlisted: HashSet<_> = self.slots.keys().cloned().collect();
+        let mut changes = Vec::new();
+        for entry in entries {
+            let key = Key::of(entry_meta(&entry));
+            unlisted.remove(&key);
+            if written.contains(&key) {
+                changes.extend(self.put_if_newer(entry));
+            } else if self.entry(&key).map(version) != Some(version(&entry)) {
+                changes.extend(self.set(key, Some(Slot { entry, gone: false })));
+            }
+        }
+        changes.extend(unlisted.difference(&written).filter_map(|key| self.set(key.clone(), None)));
+        changes
+    }
+
+    fn note_written(&mut self, key: Key) {
+        if let Some(written) = &mut self.written_during_list {
+            written.insert(key);
+        }
+    }
+
+    fn put_if_newer(&mut self, entry: Entry<K>) -> Option<Change<K>> {
+        let key = Key::of(entry_meta(&entry));
+        let outdated = self.slots.get(&key).is_some_and(|known| {
+            version(&known.entry) >= version(&entry)
+                || (known.gone && entry_meta(&known.entry).uid == entry_meta(&entry).uid)
+        });
+        if outdated { None } else { self.set(key, Some(Slot { entry, gone: false })) }
+    }
+
+    fn set(&mut self, key: Key, slot: Option<Slot<K>>) -> Option<Change<K>> {
+        let before = self.entry(&key).cloned();
+        match slot {
+            Some(slot) => self.slots.insert(key.clone(), slot),
+            None => self.slots.remove(&key),
+        };
+        let after = self.entry(&key).cloned();
+        let groups = |entry: &Entry<K>| K::groups(entry_meta(entry), entry.as_deref().ok());
+        let [left, joined] = [&before, &after].map(|entry| entry.as_ref().map(groups).unwrap_or_default());
+        if left != joined {
+            for group in left {
+                if self.groups.get_mut(&group).is_some_and(|keys| keys.remove(&key) && keys.is_empty()) {
+                    self.groups.remove(&group);
+                }
+            }
+            for group in joined {
+                self.groups.entry(group).or_default().insert(key.clone());
+            }
+        }
+        (before.is_some() || after.is_some()).then_some(Change { key, before, after })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::ConfigMap;
+
+    use super::*;
+
+    impl Stored for ConfigMap {
+        fn groups(_: &ObjectMeta, _: Option<&Self>) -> Vec<String> {
+            vec!["all".into()]
+        }
+    }
+
+    fn object(name: &str, uid: &str, version: u64) -> Entry<ConfigMap> {
+        let (name, uid, resource_version) = (Some(name.into()), Some(uid.into()), Some(version.to_string()));
+        let metadata = ObjectMeta { name, uid, resource_version, ..Default::default() };
+        Ok(Arc::new(ConfigMap { metadata, ..Default::default() }))
+    }
+
+    fn contents(cache: &Cache<ConfigMap>) -> Vec<String> {
+        cache.group("all").map(|key| format!("{}@{}", key.name(), version(cache.entry(key).unwrap()))).collect()
+    }
+
+    #[test]
+    fn a_lagging_watch_does_not_undo_our_writes() {
+        let mut cache = Cache::default();
+        cache.answered(object("a", "1", 7));
+        assert!(cache.watched(object("a", "1", 5)).is_none());
+        assert_eq!(contents(&cache), ["a@7"]);
+
+        cache.answered_gone(entry_meta(&object("a", "1", 7)));
+        cache.watched(object("a", "1", 8));
+        assert!(contents(&cache).is_empty());
+
+        cache.answered(object("a", "2", 12));
+        cache.watched_deletion(&object("a", "1", 9));
+        assert_eq!(contents(&cache), ["a@12"]);
+    }
+
+    #[test]
+    fn a_late_answer_does_not_bring_a_deleted_object_back() {
+        let mut cache = Cache::default();
+        cache.watched(object("a", "1", 5));
+        cache.watched_deletion(&object("a", "1", 6));
+        cache.answered(object("a", "1", 5));
+        assert!(contents(&cache).is_empty());
+    }
+
+    #[test]
+    fn a_list_purges_what_vanished_but_not_what_we_wrote_meanwhile() {
+        let mut cache = Cache::default();
+        cache.listed(vec![object("vanished", "1", 1), object("edited", "2", 2)]);
+        cache.list_began();
+        cache.answered(object("created", "3", 8));
+        cache.answered(object("edited", "2", 9));
+        cache.listed(vec![object("edited", "2", 2), object("other", "4", 5)]);
+        assert_eq!(contents(&cache), ["created@8", "edited@9", "other@5"]);
+    }
+}

@@ -1,0 +1,68 @@
+//! Why a reconcile failed, and the deadline that every call has.
+
+use std::time::Duration;
+
+use drover_provider::causes;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The API server answered, and said no.
+    #[error("{}", .0.message)]
+    Refused(Box<kube::core::Status>),
+    /// Nothing answered, so a write may or may not have landed.
+    #[error("{0}")]
+    Unanswered(String),
+    #[error(transparent)]
+    Provider(#[from] drover_provider::Error),
+    /// A person must mend something.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::Refused(status),
+            other => Self::Unanswered(causes(&other)),
+        }
+    }
+}
+
+impl Error {
+    pub fn code(&self) -> Option<u16> {
+        if let Self::Refused(status) = self { Some(status.code) } else { None }
+    }
+
+    /// The plan was made from an outdated view, which is routine.
+    pub fn is_stale(&self) -> bool {
+        matches!(self.code(), Some(404 | 409))
+    }
+
+    pub fn may_have_landed(&self) -> bool {
+        matches!(self, Self::Unanswered(_)) || self.code().is_some_and(|code| code >= 500)
+    }
+}
+
+/// Calls an API server.
+pub async fn api<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    const DEADLINE: Duration = Duration::from_secs(30);
+    let late = |_| Error::Unanswered(format!("the API server gave no answer in {DEADLINE:?}"));
+    Ok(tokio::time::timeout(DEADLINE, call).await.map_err(late)??)
+}
+
+/// Calls an API server about an object that need not exist.
+pub async fn api_opt<T>(call: impl Future<Output = kube::Result<T>>) -> Result<Option<T>> {
+    match api(call).await {
+        Err(error) if error.code() == Some(404) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Calls a provider.
+pub async fn cloud<T>(call: impl Future<Output = drover_provider::Result<T>>) -> drover_provider::Result<T> {
+    const DEADLINE: Duration = Duration::from_secs(180);
+    let late = |_| drover_provider::Error::unavailable(format!("the provider gave no answer in {DEADLINE:?}"));
+    tokio::time::timeout(DEADLINE, call).await.map_err(late)?
+}

@@ -1,0 +1,117 @@
+//! Runs a reconciler for each key that is woken, one run at a time for a key.
+
+use std::{
+    collections::HashMap,
+    panic::AssertUnwindSafe,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use drover_api::Timestamp;
+use futures::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tracing::Instrument;
+
+use super::{Backoff, Error, Key, Pace, Result, until};
+
+const RETRY: Pace = Pace::millis(100, 60_000);
+
+/// When a key runs again.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Next {
+    /// Runs at this time even if nothing wakes it.
+    pub at: Option<Timestamp>,
+    /// Does not run for this long even if something does, so that a burst of events costs one run.
+    pub rest: Duration,
+}
+
+impl Next {
+    pub fn at(at: impl Into<Option<Timestamp>>) -> Self {
+        Self { at: at.into(), rest: Duration::ZERO }
+    }
+
+    pub fn now() -> Self {
+        Self::at(Timestamp::UNIX_EPOCH)
+    }
+
+    /// Keeps a reconciler that scans many objects to a tenth of a core, however many events arrive.
+    pub fn after_scan(self, scan: Duration) -> Self {
+        Self { rest: self.rest.max(scan * 9), ..self }
+    }
+}
+
+type Reconciler = Box<dyn Fn(Key) -> BoxFuture<'static, Result<Next>> + Send + Sync>;
+
+pub struct Queue {
+    name: &'static str,
+    reconciler: OnceLock<Reconciler>,
+    /// A key is here for as long as it has a task.
+    alarms: Mutex<HashMap<Key, Arc<Notify>>>,
+}
+
+impl Queue {
+    pub fn new(name: &'static str) -> Arc<Self> {
+        Arc::new(Self { name, reconciler: OnceLock::new(), alarms: Mutex::default() })
+    }
+
+    /// Until this is called, waking does nothing.
+    pub fn start(&self, reconciler: impl Fn(Key) -> BoxFuture<'static, Result<Next>> + Send + Sync + 'static) {
+        self.reconciler.get_or_init(|| Box::new(reconciler));
+    }
+
+    pub fn wake(self: &Arc<Self>, key: &Key) {
+        if self.reconciler.get().is_none() {
+            return;
+        }
+        let mut alarms = self.alarms.lock();
+        match alarms.get(key) {
+            Some(alarm) => alarm.notify_one(),
+            None => {
+                let alarm = alarms.entry(key.clone()).or_default().clone();
+                tokio::spawn(self.clone().work(key.clone(), alarm));
+            }
+        }
+    }
+
+    async fn work(self: Arc<Self>, key: Key, alarm: Arc<Notify>) {
+        let Some(reconciler) = self.reconciler.get() else { return };
+        let mut backoff = Backoff::default();
+        loop {
+            let span = tracing::info_span!("reconcile", controller = self.name, object = %key);
+            let run = AssertUnwindSafe(reconciler(key.clone())).catch_unwind().instrument(span.clone()).await;
+            let next = match run.unwrap_or_else(|_| Err(Error::Invalid("the reconciler panicked".into()))) {
+                Ok(next) => {
+                    backoff = Backoff::default();
+                    next
+                }
+                Err(error) => {
+                    if error.is_stale() {
+                        tracing::debug!(parent: &span, %error, "planning again from a newer view");
+                    } else {
+                        tracing::warn!(parent: &span, %error, "will try again");
+                    }
+                    backoff.fail(Timestamp::now(), RETRY);
+                    Next::at(backoff.until)
+                }
+            };
+            if !next.rest.is_zero() {
+                tokio::time::sleep(next.rest).await;
+            }
+            if let Some(at) = next.at {
+                let wait = until(at);
+                // Woken or timed out, it runs again.
+                if !wait.is_zero() {
+                    let _ = tokio::time::timeout(wait, alarm.notified()).await;
+                }
+                continue;
+            }
+            // Under the lock, so that no wake falls between the look and the removal.
+            let mut alarms = self.alarms.lock();
+            if alarm.notified().now_or_never().is_none() {
+                alarms.remove(&key);
+                return;
+            }
+        }
+    }
+}

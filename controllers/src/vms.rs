@@ -1,0 +1,200 @@
+//! Describes and terminates a cluster's VMs, in batches.
+//!
+//! Machines say what they want of their VM, and are woken when the answer changes. A Machine whose Node is
+//! Ready wants nothing, so a healthy cluster makes no call.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use drover_api::{SignedDuration, Timestamp, names};
+use drover_provider::{Error, Vm, VmState};
+
+use crate::{
+    context::{Context, group},
+    runtime::{Backoff, Key, Next, Pace, Result, cloud},
+    site::{Cloud, Site},
+    wiring,
+};
+
+/// Lets requests gather between two rounds of calls.
+const GATHER: Duration = Duration::from_millis(150);
+/// How long an ended VM is remembered, in case its Node registers at the last moment.
+const LINGER: SignedDuration = SignedDuration::from_mins(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// Tell me if it has gone, from this time on.
+    Watch(Timestamp),
+    Terminate,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sighting {
+    /// `None` until the cloud has said.
+    pub state: Option<VmState>,
+    pub error: Option<Error>,
+}
+
+impl Sighting {
+    pub fn is_gone(&self) -> bool {
+        self.state == Some(VmState::Terminated)
+    }
+}
+
+struct Subject {
+    terminate: bool,
+    launched_at: Timestamp,
+    backoff: Backoff,
+    seen: Sighting,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    subjects: HashMap<String, Subject>,
+}
+
+impl Memory {
+    pub fn sighting(&self, id: &str) -> Sighting {
+        self.subjects.get(id).map(|subject| subject.seen.clone()).unwrap_or_default()
+    }
+
+    /// Returns whether this is news.
+    pub fn ask(&mut self, id: &str, want: Want, launched_at: Timestamp) -> bool {
+        let terminate = want == Want::Terminate;
+        if self.subjects.get(id).is_some_and(|known| known.seen.is_gone() || known.terminate >= terminate) {
+            return false;
+        }
+        let until = if let Want::Watch(from) = want { from } else { Timestamp::UNIX_EPOCH };
+        let seen = self.sighting(id);
+        self.subjects
+            .insert(id.into(), Subject { terminate, launched_at, backoff: Backoff { failures: 0, until }, seen });
+        true
+    }
+
+    pub fn forget(&mut self, id: &str) {
+        self.subjects.remove(id);
+    }
+
+    /// When one VM is due, all those waiting for the same call go with it, so that they stay one batch.
+    fn batch(&self, terminate: bool, now: Timestamp) -> Vec<String> {
+        let open =
+            || self.subjects.iter().filter(|(_, subject)| subject.terminate == terminate && !subject.seen.is_gone());
+        let due = open().any(|(_, subject)| subject.backoff.is_due(now));
+        open().filter(|_| due).map(|(id, _)| id.clone()).collect()
+    }
+
+    /// Takes in the answer to a call that began at `asked`, and returns the ids whose sighting changed.
+    fn learn(
+        &mut self,
+        ids: Vec<String>,
+        answer: &Result<Vec<Vm>, Error>,
+        lag: SignedDuration,
+        asked: Timestamp,
+    ) -> Vec<String> {
+        let states: HashMap<_, _> = answer.iter().flatten().map(|vm| (vm.provider_id.as_str(), vm.state)).collect();
+        let changed = |id: &String| {
+            let Some(subject) = self.subjects.get_mut(id) else { return false };
+            let absent_for_good = answer.is_ok() && asked >= subject.launched_at + lag;
+            let state = states.get(id.as_str()).copied().or(absent_for_good.then_some(VmState::Terminated));
+            let seen = Sighting { state: state.or(subject.seen.state), error: answer.as_ref().err().cloned() };
+            let code = |seen: &Sighting| seen.error.as_ref().map(|error| error.code);
+            let changed = (seen.state, code(&seen)) != (subject.seen.state, code(&subject.seen));
+            if seen.is_gone() {
+                subject.backoff.until = asked + LINGER;
+            } else {
+                let pace = if subject.terminate { Pace::millis(500, 15_000) } else { Pace::millis(2_000, 60_000) };
+                subject.backoff.fail(Timestamp::now(), pace);
+            }
+            subject.seen = seen;
+            changed
+        };
+        ids.into_iter().filter(changed).collect()
+    }
+}
+
+/// Wants something of a VM, and wakes this controller if that is news.
+pub fn ask(cx: &Context, site: &Site, id: &str, want: Want, launched_at: Timestamp) {
+    if site.vms.lock().ask(id, want, launched_at) {
+        cx.queues.vms.wake(&site.key);
+    }
+}
+
+pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
+    let Some((cluster, site)) = cx.cluster(&key).filter(|(cluster, _)| !cluster.is_paused()) else {
+        return Ok(Next::default());
+    };
+    let mut rest = Duration::ZERO;
+    for terminate in [true, false] {
+        let asked = Timestamp::now();
+        let ids = site.vms.lock().batch(terminate, asked);
+        if ids.is_empty() {
+            continue;
+        }
+        let mut lag = SignedDuration::ZERO;
+        let call = async {
+            let Cloud { provider, cluster } = Cloud::of(&cx, &cluster).await?;
+            lag = provider.listing_lag();
+            if terminate { provider.terminate(&cluster, &ids).await } else { provider.describe(&cluster, &ids).await }
+        };
+        let answer = cloud(call).await;
+        match &answer {
+            Err(error) => tracing::warn!(%error, terminate, vms = ids.len(), "a cloud call failed"),
+            Ok(_) if terminate => tracing::info!(vms = ids.len(), "terminating"),
+            Ok(_) => {}
+        }
+        let changed = site.vms.lock().learn(ids, &answer, lag, asked);
+        changed.iter().filter_map(|id| names::vm_identity(id)).for_each(|vm| wiring::wake_vm(&cx, &key, &vm));
+        rest = GATHER;
+    }
+    let began = std::time::Instant::now();
+    let orphans = tidy(&cx, &site);
+    let scan = began.elapsed();
+    if let Some(workload) = site.link().workload() {
+        for node in orphans.iter().filter_map(|identity| workload.node(identity)) {
+            workload.nodes.delete(&node.metadata).await?;
+        }
+    }
+    let at = site.vms.lock().subjects.values().map(|subject| subject.backoff.until).min();
+    Ok(Next { at, rest }.after_scan(scan))
+}
+
+/// Forgets VMs that nobody asks about any more, and returns the ended ones that have no Machine to delete their Node.
+fn tidy(cx: &Context, site: &Site) -> Vec<String> {
+    let now = Timestamp::now();
+    let mut orphans = Vec::new();
+    site.vms.lock().subjects.retain(|id, subject| {
+        if subject.terminate && !subject.seen.is_gone() {
+            return true;
+        }
+        let identity = names::vm_identity(id).unwrap_or_default();
+        if cx.machines.has_any(&group::vm(&site.key, &identity)) {
+            if subject.seen.is_gone() {
+                subject.backoff.until = now + LINGER;
+            }
+            return true;
+        }
+        orphans.extend(subject.seen.is_gone().then_some(identity));
+        subject.seen.is_gone() && !subject.backoff.is_due(now)
+    });
+    orphans
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LAG: SignedDuration = SignedDuration::from_mins(5);
+
+    fn state_after(answer: Result<Vec<Vm>, Error>, age: SignedDuration) -> Option<VmState> {
+        let mut memory = Memory::default();
+        memory.ask("sim://a", Want::Terminate, Timestamp::UNIX_EPOCH);
+        memory.learn(vec!["sim://a".into()], &answer, LAG, Timestamp::UNIX_EPOCH + age);
+        memory.sighting("sim://a").state
+    }
+
+    #[test]
+    fn a_vm_is_gone_only_if_a_good_answer_lacks_it_after_the_listing_lag() {
+        assert_eq!(state_after(Ok(vec![]), LAG / 2), None);
+        assert_eq!(state_after(Err(Error::unavailable("down")), LAG * 2), None);
+        assert_eq!(state_after(Ok(vec![]), LAG * 2), Some(VmState::Terminated));
+    }
+}

@@ -1,0 +1,140 @@
+//! The little of a Node that drover keeps, and the labels and taints that it puts there.
+
+use drover_api::{Address, NodeConfig, Version, keys, names, to_json};
+use k8s_openapi::api::core::v1 as core;
+use kube::core::ObjectMeta;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{
+    managed::{Managed, map_patch},
+    runtime::Stored,
+};
+
+pub const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, kube::Resource)]
+#[resource(inherit = core::Node)]
+#[serde(from = "Wire")]
+pub struct Node {
+    pub metadata: ObjectMeta,
+    /// The VM that it runs on, from its provider id.
+    pub identity: Option<String>,
+    pub is_ready: bool,
+    /// The kubelet's reason for not being Ready.
+    pub trouble: String,
+    pub version: Option<Version>,
+    pub addresses: Vec<Address>,
+    pub taints: Vec<core::Taint>,
+}
+
+#[derive(Deserialize)]
+struct Wire {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: core::NodeSpec,
+    #[serde(default)]
+    status: WireStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct WireStatus {
+    addresses: Vec<Address>,
+    conditions: Vec<core::NodeCondition>,
+    node_info: core::NodeSystemInfo,
+}
+
+impl From<Wire> for Node {
+    fn from(Wire { metadata, spec, status }: Wire) -> Self {
+        let ready = status.conditions.into_iter().find(|condition| condition.type_ == "Ready").unwrap_or_default();
+        let is_ready = ready.status == "True";
+        Self {
+            metadata,
+            identity: spec.provider_id.as_deref().and_then(names::vm_identity),
+            is_ready,
+            trouble: ready.message.or(ready.reason).filter(|_| !is_ready).unwrap_or_default(),
+            version: status.node_info.kubelet_version.parse().ok(),
+            addresses: status.addresses,
+            taints: spec.taints.unwrap_or_default(),
+        }
+    }
+}
+
+impl Stored for Node {
+    fn groups(_: &ObjectMeta, node: Option<&Self>) -> Vec<String> {
+        node.and_then(|node| node.identity.clone()).into_iter().collect()
+    }
+
+    fn trim(&mut self) {
+        self.metadata.managed_fields = None;
+        self.metadata.annotations.iter_mut().for_each(|all| all.retain(|key, _| key.starts_with(drover_api::GROUP)));
+    }
+}
+
+impl Node {
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        keys::label(&self.metadata, CONTROL_PLANE_ROLE).is_some()
+    }
+
+    /// What is left once heartbeats are ignored.
+    pub fn essence(&self) -> Self {
+        Self { metadata: ObjectMeta { resource_version: None, ..self.metadata.clone() }, ..self.clone() }
+    }
+
+    /// The merge patch that gives the Node the wanted labels and taints, if it lacks any.
+    pub fn patch_for(&self, wanted: &NodeConfig) -> Option<Value> {
+        let id = |taint: &core::Taint| format!("{}:{}", taint.key, taint.effect);
+        let wanted_taints: Vec<core::Taint> = serde_json::from_value(to_json(&wanted.taints)).unwrap_or_default();
+        let before = Managed::of(&self.metadata);
+        let after = Managed {
+            labels: wanted.labels.keys().cloned().collect(),
+            taints: wanted_taints.iter().map(id).collect(),
+            ..Managed::default()
+        };
+
+        let same = |a: &core::Taint, b: &core::Taint| id(a) == id(b) && a.value == b.value;
+        let is_ours = |taint: &core::Taint| before.taints.contains(&id(taint)) || after.taints.contains(&id(taint));
+        let stays = |taint: &&core::Taint| !is_ours(taint) || wanted_taints.iter().any(|wanted| same(wanted, taint));
+        let missing = wanted_taints.iter().filter(|wanted| !self.taints.iter().any(|taint| same(wanted, taint)));
+        let taints: Vec<_> = self.taints.iter().filter(stays).chain(missing).cloned().collect();
+
+        let labels = map_patch(self.metadata.labels.as_ref(), &before.labels, &wanted.labels);
+        (before != after || !labels.is_empty() || taints != self.taints).then(|| {
+            json!({"metadata": {"labels": labels, "annotations": {keys::MANAGED: after.note()}}, "spec": {"taints": taints}})
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_drovers_own_labels_and_taints_are_changed() {
+        let taint = |key: &str| json!({"key": key, "effect": "NoSchedule"});
+        let node: Node = serde_json::from_value(json!({
+            "metadata": {
+                "labels": {"theirs": "1", "old": "1", "kept": "1"},
+                "annotations": {keys::MANAGED: r#"{"labels":["kept","old"],"taints":["old:NoSchedule"]}"#},
+            },
+            "spec": {"taints": [taint("theirs"), taint("old")]},
+        }))
+        .unwrap();
+        let wanted = |config| serde_json::from_value::<NodeConfig>(config).unwrap();
+
+        let patch =
+            node.patch_for(&wanted(json!({"labels": {"kept": "1", "new": "2"}, "taints": [taint("new")]}))).unwrap();
+        assert_eq!(patch["metadata"]["labels"], json!({"old": null, "new": "2"}));
+        assert_eq!(patch["spec"]["taints"], json!([taint("theirs"), taint("new")]));
+        assert_eq!(
+            node.patch_for(&wanted(json!({"labels": {"kept": "1", "old": "1"}, "taints": [taint("old")]}))),
+            None
+        );
+        assert_eq!(Node::default().patch_for(&NodeConfig::default()), None);
+    }
+}

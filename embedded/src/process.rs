@@ -1,0 +1,159 @@
+//! Runs other programs, briefly or for longer than this process lives.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, File},
+    net::{Ipv4Addr, TcpListener},
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
+use tokio::process::Command;
+
+use crate::files;
+
+const POLL: Duration = Duration::from_millis(25);
+
+/// Runs a program to its end, and returns what it printed. If it fails, the error has its last words.
+pub async fn run(command: &mut Command) -> Result<String> {
+    let program = command.as_std().get_program().display().to_string();
+    let output = command
+        .stdin(Stdio::null())
+        .kill_on_drop(true)
+        .output()
+        .await
+        .with_context(|| format!("cannot run {program}"))?;
+    let [printed, complaints] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    ensure!(
+        output.status.success(),
+        "{program} failed: {}",
+        last_lines(if complaints.trim().is_empty() { &printed } else { &complaints })
+    );
+    Ok(printed.into_owned())
+}
+
+pub fn last_lines(text: &str) -> String {
+    let lines: Vec<_> = text.trim().lines().collect();
+    lines[lines.len().saturating_sub(6)..].join("\n")
+}
+
+/// A free loopback port below the range that the kernel hands out, so that it is still free after a reboot.
+pub fn free_port() -> Result<u16> {
+    let mut ports = (0..100).map(|_| rand::random_range(20_000..32_000));
+    ports
+        .find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
+        .context("there is no free port on 127.0.0.1")
+}
+
+/// One process. A pid alone is reused, and could come to name somebody else's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub pid: i32,
+    started: String,
+}
+
+impl Identity {
+    pub fn of(pid: i32) -> Option<Self> {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        // The first thread can be a zombie while the others still hold the ports.
+        let ended = fields[0] == "Z" && fields.get(17) == Some(&"1");
+        (!ended).then_some(Self { pid, started: format!("{} {}", boot.trim(), fields.get(19)?) })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        Self::of(self.pid).as_ref() == Some(self)
+    }
+
+    /// Whether it ended within `patience`.
+    pub async fn ends_within(&self, patience: Duration) -> bool {
+        let began = Instant::now();
+        while self.is_alive() && began.elapsed() < patience {
+            tokio::time::sleep(POLL).await;
+        }
+        !self.is_alive()
+    }
+}
+
+/// A program that runs in the background, with its pid and its log in one directory.
+pub struct Daemon {
+    name: &'static str,
+    directory: PathBuf,
+}
+
+impl Daemon {
+    pub fn new(name: &'static str, directory: &Path) -> Self {
+        Self { name, directory: directory.into() }
+    }
+
+    fn file(&self, extension: &str) -> PathBuf {
+        self.directory.join(self.name).with_extension(extension)
+    }
+
+    pub fn log(&self) -> PathBuf {
+        self.file("log")
+    }
+
+    pub fn running(&self) -> Option<Identity> {
+        files::read_json::<Identity>(&self.file("pid")).ok().flatten().filter(Identity::is_alive)
+    }
+
+    /// Starts it unless it is running.
+    pub fn start<A: AsRef<OsStr>>(&self, program: &Path, arguments: impl IntoIterator<Item = A>) -> Result<()> {
+        if self.running().is_some() {
+            return Ok(());
+        }
+        files::private_dir(&self.directory)?;
+        // Keeps one earlier log. There is none at first.
+        let _ = fs::rename(self.log(), self.file("log.1"));
+        let log = File::create(self.log())?;
+        // In a session of its own, it outlives the terminal.
+        let mut command = Command::new("setsid");
+        command.arg(program).args(arguments).current_dir(&self.directory);
+        // These may be relative to the directory that it has just left.
+        command
+            .envs(crate::home().map(|home| ("DROVER_HOME", home)))
+            .envs(crate::cache().map(|cache| ("DROVER_CACHE", cache)));
+        let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
+        let child = child.context("cannot run setsid; install util-linux")?;
+        let identity = child.id().and_then(|pid| Identity::of(pid.try_into().ok()?));
+        identity.map_or(Ok(()), |identity| files::write_json(&self.file("pid"), &identity))
+    }
+
+    /// Waits until `is_ready` says so, and fails as soon as the process has died.
+    pub async fn wait_until<F: Future<Output = bool>>(&self, is_ready: impl Fn() -> F) -> Result<()> {
+        const PATIENCE: Duration = Duration::from_secs(120);
+        let began = Instant::now();
+        while !is_ready().await {
+            let problem = match self.running() {
+                None => "has stopped",
+                Some(_) if began.elapsed() > PATIENCE => "is not ready after two minutes",
+                Some(_) => "",
+            };
+            if !problem.is_empty() {
+                let log = last_lines(&fs::read_to_string(self.log()).unwrap_or_default());
+                bail!("{} {problem}; {} ends:\n{log}", self.name, self.log().display());
+            }
+            tokio::time::sleep(POLL * 2).await;
+        }
+        Ok(())
+    }
+
+    pub async fn stop(&self) -> Result<()> {
+        let Some(process) = self.running() else { return Ok(()) };
+        for signal in [Signal::TERM, Signal::KILL] {
+            if let Some(pid) = Pid::from_raw(process.pid).filter(|_| process.is_alive()) {
+                kill_process(pid, signal).with_context(|| format!("cannot stop {}", self.name))?;
+            }
+            if process.ends_within(Duration::from_secs(10)).await {
+                return Ok(());
+            }
+        }
+        bail!("{} (process {}) does not stop", self.name, process.pid)
+    }
+}

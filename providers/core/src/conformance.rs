@@ -1,0 +1,104 @@
+//! The promises of [`Provider`], as checks that every provider's tests run.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use drover_api::ErrorCode;
+
+use crate::{ClusterRef, LaunchRequest, Provider, Result, Vm, VmState};
+
+/// What the suite needs to know about the provider under test.
+pub struct Subject<'a> {
+    pub provider: &'a dyn Provider,
+    /// Two clusters in one account.
+    pub clusters: [ClusterRef; 2],
+    /// A request that can be met. The suite sets its id and count.
+    pub request: LaunchRequest,
+    /// A well-formed provider id that names no VM.
+    pub unknown_id: String,
+    /// The longest that anything may take.
+    pub patience: Duration,
+}
+
+/// Panics at the first promise that is broken. Leaves nothing behind if none is.
+pub async fn run(subject: &Subject<'_>) {
+    let (provider, [ours, theirs]) = (subject.provider, &subject.clusters);
+
+    subject.retry("delete what was never made", async || provider.delete_infrastructure(ours).await).await;
+    let made = subject.retry("ensure", async || provider.ensure_infrastructure(ours).await).await;
+    let again = subject.retry("ensure again", async || provider.ensure_infrastructure(ours).await).await;
+    assert_eq!(made, again, "ensuring twice gives the same infrastructure");
+    assert_eq!(made.endpoint.is_some(), ours.spec.existing.is_none(), "only a new control plane gets an endpoint");
+    subject.retry("ensure another", async || provider.ensure_infrastructure(theirs).await).await;
+
+    let pair = subject.launch(ours, "a", 2).await;
+    assert_eq!(pair.len(), 2, "one call launches a batch");
+    assert_eq!(subject.launch(ours, "a", 2).await, pair, "a repeated launch returns the same VMs");
+    let single = subject.launch(ours, "b", 1).await;
+    let foreign = subject.launch(theirs, "c", 1).await;
+    let all = &pair | &single;
+    assert_eq!(all.len(), 3, "another launch makes other VMs");
+
+    subject.until("list gives the cluster's VMs alone", &all, async || provider.list(ours, None).await).await;
+    let tag = launch_id(ours, "a");
+    subject.until("list finds a launch by its id", &pair, async || provider.list(ours, Some(&tag)).await).await;
+
+    let asked: Vec<_> = pair.iter().chain(&foreign).chain([&subject.unknown_id]).cloned().collect();
+    let describe = async || provider.describe(ours, &asked).await;
+    subject.until("describe passes over unknown and foreign ids", &pair, describe).await;
+
+    let nothing = BTreeSet::new();
+    let terminate = async || provider.terminate(ours, &asked).await;
+    subject.until("terminate can be repeated, and passes over unknown ids", &nothing, terminate).await;
+    subject.until("terminate ends only what it is given", &single, async || provider.list(ours, None).await).await;
+    subject.until("terminate spares another cluster", &foreign, async || provider.list(theirs, None).await).await;
+
+    for (cluster, left) in [(ours, single), (theirs, foreign)] {
+        let left: Vec<_> = left.into_iter().collect();
+        subject.until("the last VMs end", &nothing, async || provider.terminate(cluster, &left).await).await;
+        for _ in 0..2 {
+            subject.retry("delete infrastructure", async || provider.delete_infrastructure(cluster).await).await;
+        }
+        subject.until("nothing is left", &nothing, async || provider.list(cluster, None).await).await;
+    }
+}
+
+fn launch_id(cluster: &ClusterRef, label: &str) -> String {
+    drover_api::names::digest(&[&cluster.id, label], 16)
+}
+
+impl Subject<'_> {
+    async fn launch(&self, cluster: &ClusterRef, label: &str, count: usize) -> BTreeSet<String> {
+        let request = LaunchRequest { id: launch_id(cluster, label), count, ..self.request.clone() };
+        let vms = self.retry("launch", async || self.provider.launch(cluster, &request).await).await;
+        for vm in &vms {
+            assert_eq!(vm.launch, request.id, "a VM names its launch");
+            assert!(drover_api::names::vm_identity(&vm.provider_id).is_some(), "a provider id parses: {vm:?}");
+            assert!(!vm.vm_type.is_empty() && !vm.image_id.is_empty(), "a VM tells what was chosen for it: {vm:?}");
+        }
+        vms.into_iter().map(|vm| vm.provider_id).collect()
+    }
+
+    /// Calls until exactly the `wanted` VMs are alive in the answer.
+    async fn until(&self, promise: &str, wanted: &BTreeSet<String>, call: impl AsyncFn() -> Result<Vec<Vm>>) {
+        self.retry(promise, async || {
+            let alive = call().await?.into_iter().filter(|vm| vm.state != VmState::Terminated);
+            let alive: BTreeSet<_> = alive.map(|vm| vm.provider_id).collect();
+            let mismatch = || crate::Error::new(ErrorCode::Unavailable, format!("saw {alive:?}, not {wanted:?}"));
+            (alive == *wanted).then_some(()).ok_or_else(mismatch)
+        })
+        .await
+    }
+
+    async fn retry<T>(&self, promise: &str, call: impl AsyncFn() -> Result<T>) -> T {
+        let started = tokio::time::Instant::now();
+        loop {
+            match call().await {
+                Ok(value) => return value,
+                Err(error) if error.code.is_transient() && started.elapsed() < self.patience => {
+                    tokio::time::sleep(Duration::from_millis(50) + started.elapsed() / 10).await;
+                }
+                Err(error) => panic!("{promise}: {error}"),
+            }
+        }
+    }
+}

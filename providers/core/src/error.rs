@@ -1,0 +1,44 @@
+//! Provider errors, typed by what the caller should do.
+
+use std::fmt::Display;
+
+pub use drover_api::ErrorCode;
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// | Code | The call took effect | The caller |
+/// | --- | --- | --- |
+/// | `Unavailable` | perhaps | repeats it |
+/// | `Throttled` | no | repeats it later |
+/// | `NoCapacity`, `QuotaExceeded` | no | tries another type or zone |
+/// | `Unauthorized` | no | waits for a person |
+/// | `InvalidImage`, `InvalidRequest` | no | stops |
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{code}: {message}")]
+pub struct Error {
+    pub code: ErrorCode,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(code: ErrorCode, message: impl Display) -> Self {
+        Self { code, message: format!("{message:#}") }
+    }
+
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(ErrorCode::Unavailable, message)
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(ErrorCode::InvalidRequest, message)
+    }
+}
+
+/// An error and its causes on one line. Libraries often keep the telling part in a cause.
+pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(error.source(), |cause| cause.source()).fold(error.to_string(), |text, cause| {
+        let cause = cause.to_string();
+        if text.contains(&cause) { text } else { format!("{text}: {cause}") }
+    })
+}

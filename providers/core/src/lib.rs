@@ -1,0 +1,45 @@
+//! What drover asks of a cloud.
+//!
+//! Every call takes a batch, is safe to repeat, and touches only the VMs of the cluster that it names.
+//! [`conformance`] checks that a provider keeps these promises.
+
+pub mod conformance;
+mod error;
+mod types;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use drover_api::{Cluster, SignedDuration};
+pub use error::*;
+pub use types::*;
+
+#[async_trait]
+pub trait Provider: Send + Sync {
+    /// How long after its launch a VM may be missing from reads. Until then, absent does not mean gone.
+    fn listing_lag(&self) -> SignedDuration;
+
+    /// Makes what the cluster needs before its first VM, or finds that it is there.
+    async fn ensure_infrastructure(&self, cluster: &ClusterRef) -> Result<Infrastructure>;
+
+    /// Deletes what [`Self::ensure_infrastructure`] made, and nothing else.
+    async fn delete_infrastructure(&self, cluster: &ClusterRef) -> Result<()>;
+
+    /// Launches at least one and at most `request.count` VMs. A repeat launches none and returns the same VMs.
+    async fn launch(&self, cluster: &ClusterRef, request: &LaunchRequest) -> Result<Vec<Vm>>;
+
+    /// Those of the VMs with these provider ids that the cloud knows.
+    async fn describe(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>>;
+
+    /// The cluster's VMs, or those of one launch. Terminated ones may be among them.
+    async fn list(&self, cluster: &ClusterRef, launch: Option<&str>) -> Result<Vec<Vm>>;
+
+    /// Starts to end these VMs, and returns those that the cloud knows, as they now are.
+    async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>>;
+}
+
+/// Hands out the providers that the manager's own settings grant.
+#[async_trait]
+pub trait Connector: Send + Sync {
+    async fn connect(&self, cluster: &Cluster) -> Result<Arc<dyn Provider>>;
+}

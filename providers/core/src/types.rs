@@ -1,0 +1,110 @@
+//! What passes between the controllers and a provider.
+
+use std::{collections::BTreeMap, fmt};
+
+use drover_api::{Cluster, ClusterSpec, Image, Role, Timestamp, Version};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClusterRef {
+    /// Unique among all clusters everywhere. VMs are tagged with it.
+    pub id: String,
+    pub name: String,
+    pub spec: ClusterSpec,
+}
+
+impl From<&Cluster> for ClusterRef {
+    fn from(cluster: &Cluster) -> Self {
+        let name = cluster.metadata.name.clone().unwrap_or_default();
+        Self { id: cluster.record().id, name, spec: cluster.spec.clone() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Infrastructure {
+    /// `None` for a cluster whose control plane was made elsewhere.
+    pub endpoint: Option<Endpoint>,
+    /// The zones for Machines that name none, in order of preference.
+    pub zones: Vec<String>,
+    pub boot: BootProfile,
+}
+
+/// Where the API server is reached, as `host:port`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub for_nodes: String,
+    pub for_clients: String,
+}
+
+/// What the one boot script must know about a provider's VMs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BootProfile {
+    /// Shell that sets `provider_id`, `node_name` and `zone`. VMs share their user data, so each must find out its own.
+    pub identity: String,
+    /// Fields to merge into kubeadm's documents, by kind.
+    pub kubeadm: BTreeMap<String, Value>,
+    /// Manifests to apply once `kubeadm init` has run.
+    pub manifests: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LaunchRequest {
+    /// The idempotency key.
+    pub id: String,
+    pub count: usize,
+    pub role: Role,
+    pub version: Version,
+    pub kubeadm_version: Version,
+    pub placement: Placement,
+    pub image: Option<Image>,
+    #[serde(rename = "diskGiB")]
+    pub disk_gib: Option<i32>,
+    pub user_data: UserData,
+}
+
+/// One choice of what to run where. `None` leaves the choice to the provider.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Placement {
+    #[serde(rename = "type")]
+    pub vm_type: Option<String>,
+    pub zone: Option<String>,
+    pub spot: bool,
+}
+
+/// The boot script. It holds a join token, so it is never printed.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct UserData(pub String);
+
+impl fmt::Debug for UserData {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "UserData({} bytes)", self.0.len())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Vm {
+    #[serde(rename = "providerID")]
+    pub provider_id: String,
+    pub state: VmState,
+    /// The id of the launch that made it.
+    pub launch: String,
+    #[serde(rename = "type")]
+    pub vm_type: String,
+    pub zone: Option<String>,
+    #[serde(rename = "imageID")]
+    pub image_id: String,
+    pub launched_at: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum VmState {
+    /// Running, or on its way there.
+    Running,
+    /// Off, but it can be started again.
+    Stopped,
+    Terminating,
+    Terminated,
+}

@@ -1,0 +1,123 @@
+//! The programs and container images of one Kubernetes version, which sandboxes see at `/opt/drover/dist`.
+//!
+//! Sandboxes reach no registry, so the images are built here from the fetched programs.
+
+use std::path::Path;
+
+use anyhow::Result;
+use drover_api::Version;
+use drover_embedded::{
+    fetch::{COREDNS, Cache, ETCD},
+    files::build_once,
+};
+use serde_json::Value;
+
+use crate::{
+    oci::{Archive, Layer},
+    profile::{BUSYBOX, DNS_IMAGE, REPOSITORY, etcd_tag},
+    root,
+};
+
+const PAUSE: &str =
+    "#!/bin/sh\n[ \"$1\" = -v ] && exit 0\ntrap 'exit 0' INT TERM\nwhile :; do sleep 2000000 & wait $!; done\n";
+const APPLETS: &str = "cat chmod chroot cp date df du echo env false find grep head hostname httpd id ip kill ln ls mkdir mount mv nc \
+                       netstat nsenter nslookup ping ps rm sed sh sleep tail tee test touch true wc wget";
+
+pub fn is_ready(cache: &Cache, version: Version) -> bool {
+    cache.kubernetes_dir(&version.to_string()).join("images").exists()
+}
+
+/// Needs the nodes' root, from which it takes libraries.
+pub async fn ensure(cache: &Cache, version: Version) -> Result<()> {
+    let programs = cache.kubernetes(&version.to_string()).await?;
+    let build = async |into: &Path| {
+        let etcd = cache.tool(&ETCD, cache.version_of(&ETCD)).await?;
+        let coredns = cache.tool(&COREDNS, cache.version_of(&COREDNS)).await?;
+        let root = root::path(&cache.root);
+
+        let mut images = Archive::create(&into.join("control-plane.tar"))?;
+        let libc = images.layer(libc(&root)?)?;
+        for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
+            program_image(&mut images, &format!("{REPOSITORY}/{name}:{version}"), &[&libc], &programs, &[name])?;
+        }
+        program_image(
+            &mut images,
+            &format!("{REPOSITORY}/etcd:{}", etcd_tag(cache)),
+            &[&libc],
+            &etcd,
+            &["etcd", "etcdctl"],
+        )?;
+        images.finish()?;
+
+        let mut images = Archive::create(&into.join("node.tar"))?;
+        let (libc, netfilter) = (images.layer(self::libc(&root)?)?, images.layer(netfilter(&root)?)?);
+        program_image(
+            &mut images,
+            &format!("{REPOSITORY}/kube-proxy:{version}"),
+            &[&libc, &netfilter],
+            &programs,
+            &["kube-proxy"],
+        )?;
+        program_image(&mut images, DNS_IMAGE, &[&libc], &coredns, &["coredns"])?;
+        let shell = images.layer(busybox(&root)?)?;
+        images.image(BUSYBOX, &[&shell], &["sh"])?;
+        // Each kubeadm asks for its own tag.
+        for tag in ["3.10", "3.10.1", "3.10.2"] {
+            images.image(&format!("{REPOSITORY}/pause:{tag}"), &[&shell], &["/pause"])?;
+        }
+        images.finish()
+    };
+    build_once(&programs.join("images"), build).await
+}
+
+fn program_image(images: &mut Archive, name: &str, below: &[&Value], from: &Path, programs: &[&str]) -> Result<()> {
+    let mut layer = Layer::new();
+    for program in programs {
+        layer.copy(&from.join(program), format!("usr/local/bin/{program}"))?;
+    }
+    let layer = images.layer(layer)?;
+    images.image(name, &[below, &[&layer]].concat(), &programs[..1])
+}
+
+/// conda-forge's programs need the ELF interpreter even though they use no library.
+fn libc(root: &Path) -> Result<Layer> {
+    let mut layer = Layer::new();
+    copy_matching(&mut layer, root, &library_dir(), &["ld-linux", "libc.so", "libm.so"])?;
+    copy_matching(&mut layer, root, if cfg!(target_arch = "x86_64") { "usr/lib64" } else { "usr/lib" }, &["ld-linux"])?;
+    layer.link("lib", "usr/lib")?;
+    layer.link("lib64", "usr/lib64")?;
+    Ok(layer)
+}
+
+fn netfilter(root: &Path) -> Result<Layer> {
+    let mut layer = Layer::new();
+    let libraries = ["libmnl", "libnetfilter_conntrack", "libnfnetlink", "libnftnl", "libxtables", "xtables"];
+    copy_matching(&mut layer, root, &library_dir(), &libraries)?;
+    copy_matching(&mut layer, root, "usr/sbin", &["conntrack", "xtables-nft-multi"])?;
+    for family in ["iptables", "ip6tables"] {
+        for suffix in ["", "-save", "-restore"] {
+            layer.link(&format!("usr/sbin/{family}{suffix}"), "xtables-nft-multi")?;
+        }
+    }
+    Ok(layer)
+}
+
+fn busybox(root: &Path) -> Result<Layer> {
+    let mut layer = Layer::new();
+    layer.copy(&root.join("usr/bin/busybox"), "bin/busybox")?;
+    APPLETS.split_whitespace().try_for_each(|applet| layer.link(&format!("bin/{applet}"), "busybox"))?;
+    layer.program("pause", PAUSE)?;
+    Ok(layer)
+}
+
+fn library_dir() -> String {
+    format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH)
+}
+
+fn copy_matching(layer: &mut Layer, root: &Path, directory: &str, prefixes: &[&str]) -> Result<()> {
+    let mut names =
+        std::fs::read_dir(root.join(directory))?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
+    names.retain(|name| prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)));
+    names.sort();
+    names.iter().try_for_each(|name| layer.copy(&root.join(directory).join(name), Path::new(directory).join(name)))
+}

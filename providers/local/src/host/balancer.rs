@@ -1,0 +1,111 @@
+//! Passes connections to a cluster's API servers, both from its nodes and from the host's loopback.
+
+use std::{fs::File, net::Ipv4Addr, os::fd::AsFd, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::oneshot,
+};
+
+use super::fabric::Fabric;
+
+pub const API_PORT: u16 = 6443;
+
+/// Serves until it is dropped.
+pub struct Balancer {
+    backends: Arc<Mutex<Vec<Backend>>>,
+    _running: oneshot::Sender<()>,
+}
+
+#[derive(Clone, Copy)]
+struct Backend {
+    address: Ipv4Addr,
+    is_ready: bool,
+}
+
+impl Balancer {
+    pub async fn start(fabric: &Fabric, host_port: u16) -> Result<Self> {
+        let outside = TcpListener::bind((Ipv4Addr::LOCALHOST, host_port)).await;
+        let outside = outside
+            .with_context(|| format!("cannot listen on 127.0.0.1:{host_port}; stop what is using that port"))?
+            .into_std()?;
+        let namespace = File::open(&fabric.namespace)?;
+        let backends = Arc::<Mutex<Vec<Backend>>>::default();
+        let ((running, stopped), (started, start)) = (oneshot::channel::<()>(), oneshot::channel());
+        let shared = backends.clone();
+        // A socket belongs to the namespace of the thread that makes it, so one thread does all the work in the fabric.
+        std::thread::spawn(move || {
+            let enter = || {
+                move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+                let inside = runtime.block_on(TcpListener::bind((Fabric::GATEWAY, API_PORT)))?;
+                let outside = runtime.block_on(async { TcpListener::from_std(outside) })?;
+                // The probe sends nothing and reads only a status code, so it need not know the cluster's CA.
+                let probe = reqwest::Client::builder().no_proxy().tls_danger_accept_invalid_certs(true);
+                runtime.spawn(check(probe.timeout(Duration::from_secs(2)).build()?, shared.clone()));
+                runtime.spawn(serve(inside, shared.clone()));
+                runtime.spawn(serve(outside, shared));
+                anyhow::Ok(runtime)
+            };
+            // Either channel closes only when the balancer is no longer wanted.
+            match enter() {
+                Ok(runtime) => drop((started.send(Ok(())), runtime.block_on(stopped))),
+                Err(error) => drop(started.send(Err(error))),
+            }
+        });
+        start.await??;
+        Ok(Self { backends, _running: running })
+    }
+
+    pub fn set_backends(&self, addresses: impl Iterator<Item = Ipv4Addr>) {
+        let mut backends = self.backends.lock();
+        let was_ready = |address| backends.iter().any(|known| known.address == address && known.is_ready);
+        *backends = addresses.map(|address| Backend { address, is_ready: was_ready(address) }).collect();
+    }
+}
+
+async fn check(probe: reqwest::Client, backends: Arc<Mutex<Vec<Backend>>>) {
+    loop {
+        let known = backends.lock().clone();
+        let checks = known.iter().map(async |Backend { address, .. }| {
+            let answer = probe.get(format!("https://{address}:{API_PORT}/readyz")).send().await;
+            let is_ready = answer.is_ok_and(|answer| answer.status().is_success());
+            backends
+                .lock()
+                .iter_mut()
+                .filter(|backend| backend.address == *address)
+                .for_each(|backend| backend.is_ready = is_ready);
+        });
+        futures::future::join_all(checks).await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn serve(listener: TcpListener, backends: Arc<Mutex<Vec<Backend>>>) {
+    loop {
+        let Ok((client, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let mut order = backends.lock().clone();
+        // The ready ones first. A first control plane is not ready until it has reached itself through here.
+        order.sort_by_key(|backend| !backend.is_ready);
+        tokio::spawn(relay(client, order));
+    }
+}
+
+async fn relay(mut client: TcpStream, backends: Vec<Backend>) -> std::io::Result<()> {
+    for Backend { address, .. } in backends {
+        if let Ok(Ok(mut server)) =
+            tokio::time::timeout(Duration::from_secs(1), TcpStream::connect((address, API_PORT))).await
+        {
+            client.set_nodelay(true)?;
+            server.set_nodelay(true)?;
+            return tokio::io::copy_bidirectional(&mut client, &mut server).await.map(drop);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,181 @@
+//! All that the host keeps for one cluster.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use drover_api::{ErrorCode, Role, Timestamp, names};
+use drover_embedded::{files, process::free_port};
+use drover_provider::{ClusterRef, Endpoint, Error, LaunchRequest, Vm, VmState};
+use futures::{FutureExt, future::join_all};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Places,
+    balancer::{API_PORT, Balancer},
+    fabric::Fabric,
+    sandbox::{SCHEME, Sandbox},
+};
+
+const VM_TYPE: &str = "standard";
+const IMAGE: &str = "debian-12";
+/// Keeps a mistyped count from taking all the host's memory.
+const MOST_NODES: usize = 32;
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    port: u16,
+    /// Terminated ones stay, so that a repeated launch does not bring them back.
+    sandboxes: Vec<Sandbox>,
+}
+
+pub struct Estate {
+    places: Places,
+    directory: PathBuf,
+    stored: Stored,
+    fabric: Fabric,
+    balancer: Option<Balancer>,
+}
+
+impl Estate {
+    pub fn open(places: &Places, id: &str) -> Result<Self> {
+        let directory = places.state.join("clusters").join(id);
+        files::private_dir(&directory)?;
+        let stored = match files::read_json(&directory.join("cluster.json"))? {
+            Some(stored) => stored,
+            None => Stored { port: free_port()?, sandboxes: Vec::new() },
+        };
+        Ok(Self { places: places.clone(), fabric: Fabric::in_directory(&directory), directory, stored, balancer: None })
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint {
+            for_nodes: format!("{}:{API_PORT}", Fabric::GATEWAY),
+            for_clients: format!("127.0.0.1:{}", self.stored.port),
+        }
+    }
+
+    pub fn vms(&self, wanted: impl Fn(&Vm) -> bool) -> Vec<Vm> {
+        self.stored.sandboxes.iter().map(|sandbox| sandbox.vm.clone()).filter(wanted).collect()
+    }
+
+    fn in_state(&self, state: VmState) -> impl Iterator<Item = &Sandbox> {
+        self.stored.sandboxes.iter().filter(move |sandbox| sandbox.vm.state == state)
+    }
+
+    fn save(&self) -> Result<()> {
+        files::write_json(&self.directory.join("cluster.json"), &self.stored)
+    }
+
+    /// Makes what runs match what is stored. A sandbox that has rebooted itself is started again here.
+    pub async fn converge(&mut self) -> Result<()> {
+        if self.balancer.is_none() {
+            self.save()?;
+            self.fabric.ensure().await?;
+            self.balancer = Some(Balancer::start(&self.fabric, self.stored.port).await?);
+        }
+        if let Some(balancer) = &self.balancer {
+            let servers = self.in_state(VmState::Running).filter(|sandbox| sandbox.role == Role::ControlPlane);
+            balancer.set_backends(servers.map(Sandbox::address));
+        }
+        if self.in_state(VmState::Terminating).next().is_some() {
+            all(self.in_state(VmState::Terminating).map(|sandbox| sandbox.destroy(&self.places))).await?;
+            self.set_state(VmState::Terminated, |vm| vm.state == VmState::Terminating)?;
+        }
+        all(self.in_state(VmState::Running).map(|sandbox| sandbox.boot(&self.places, &self.fabric))).await
+    }
+
+    pub fn set_state(&mut self, state: VmState, wanted: impl Fn(&Vm) -> bool) -> Result<()> {
+        let chosen = self.stored.sandboxes.iter_mut().filter(|sandbox| sandbox.is_alive() && wanted(&sandbox.vm));
+        chosen.for_each(|sandbox| sandbox.vm.state = state);
+        self.save()
+    }
+
+    /// Records the sandboxes of a launch that is new, and gives them their disks.
+    pub async fn admit(&mut self, cluster: &ClusterRef, request: &LaunchRequest) -> Result<(), Error> {
+        check(request)?;
+        let stem = cluster.name.replace('.', "-");
+        let in_use =
+            |slot: &u8| self.stored.sandboxes.iter().any(|sandbox| sandbox.is_alive() && sandbox.slot == *slot);
+        let ranges = cluster.spec.network.pods().subnets(24).map_err(Error::invalid)?;
+        let free = (2..).zip(ranges).take(MOST_NODES).filter(|(slot, _)| !in_use(slot)).take(request.count);
+        let sandbox = |(index, (slot, pods)): (usize, _)| {
+            let name = names::child(&stem, &names::digest(&[&request.id, &index.to_string()], 8));
+            let vm = Vm {
+                provider_id: format!("{SCHEME}{name}"),
+                state: VmState::Running,
+                launch: request.id.clone(),
+                vm_type: VM_TYPE.into(),
+                zone: request.placement.zone.clone(),
+                image_id: IMAGE.into(),
+                launched_at: Timestamp::now(),
+            };
+            Sandbox { vm, role: request.role, slot, pods }
+        };
+        let new: Vec<_> = free.enumerate().map(sandbox).collect();
+        if new.is_empty() {
+            let why = format!(
+                "a local cluster has at most {MOST_NODES} nodes, and one for each /24 of its podCIDR; use fewer"
+            );
+            return Err(Error::new(ErrorCode::QuotaExceeded, why));
+        }
+        for sandbox in &new {
+            sandbox.create_disk(&self.places, &request.user_data.0).await.map_err(Error::unavailable)?;
+        }
+        self.stored.sandboxes.extend(new);
+        self.save().map_err(Error::unavailable)
+    }
+
+    /// Leaves nothing running or mounted. The disks stay.
+    pub async fn shut_down(&mut self) -> Result<()> {
+        all(self
+            .stored
+            .sandboxes
+            .iter()
+            .filter(|sandbox| sandbox.is_alive())
+            .map(|sandbox| sandbox.shut_down(&self.places)))
+        .await?;
+        self.balancer = None;
+        self.fabric.remove().await
+    }
+
+    pub async fn delete(&mut self) -> Result<()> {
+        self.set_state(VmState::Terminating, |_| true)?;
+        all(self.in_state(VmState::Terminating).map(|sandbox| sandbox.destroy(&self.places))).await?;
+        self.shut_down().await?;
+        files::remove_dir(&self.directory)
+    }
+}
+
+/// Lets each step run to its end, even if another fails.
+fn all(steps: impl Iterator<Item = impl Future<Output = Result<()>>>) -> impl Future<Output = Result<()>> {
+    join_all(steps).map(Result::from_iter)
+}
+
+fn check(request: &LaunchRequest) -> Result<(), Error> {
+    if let Some(image) = request
+        .image
+        .as_ref()
+        .and_then(|image| image.id.as_ref().or(image.name.as_ref()))
+        .filter(|image| *image != IMAGE)
+    {
+        return Err(Error::new(
+            ErrorCode::InvalidImage,
+            format!("vm.image: provider local has no image {image:?}; use {IMAGE}, or leave it out"),
+        ));
+    }
+    if let Some(vm_type) = request.placement.vm_type.as_ref().filter(|vm_type| *vm_type != VM_TYPE) {
+        return Err(Error::invalid(format!(
+            "vm.types: provider local has no type {vm_type:?}; use {VM_TYPE}, or leave it out"
+        )));
+    }
+    if request.disk_gib.is_some() {
+        return Err(Error::invalid("vm.diskGiB: the nodes of provider local share this host's disk; leave it out"));
+    }
+    if request.placement.spot {
+        return Err(Error::new(
+            ErrorCode::NoCapacity,
+            "vm.capacity: provider local has no spot capacity; use OnDemand or PreferSpot",
+        ));
+    }
+    Ok(())
+}

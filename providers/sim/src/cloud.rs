@@ -1,0 +1,237 @@
+//! The simulated cloud's VMs, and the faults that it can be told to have.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::File,
+    io::Write,
+    path::Path,
+};
+
+use anyhow::Context;
+use async_trait::async_trait;
+use drover_api::{ErrorCode, SignedDuration, Span, Timestamp, Version, names, to_json};
+use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, Vm, VmState};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc::UnboundedSender;
+
+/// As long as EC2 asks its clients to allow.
+pub const LISTING_LAG: SignedDuration = SignedDuration::from_mins(5);
+const SCHEME: &str = "sim://";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SimVm {
+    pub id: String,
+    #[serde(flatten)]
+    pub vm: Vm,
+    pub cluster: String,
+    pub version: Version,
+    pub boots: u32,
+    pub health: Health,
+    pub spot: bool,
+    #[serde(rename = "diskGiB")]
+    pub disk_gib: i32,
+    /// Counts up from 1 over all VMs, and gives each its address.
+    pub number: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Health {
+    Sound,
+    NeverJoins,
+    Hung,
+    Broken,
+    Vanished,
+}
+
+impl SimVm {
+    pub fn is_serving(&self) -> bool {
+        self.vm.state == VmState::Running && self.health == Health::Sound
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Faults {
+    pub lose_replies: f64,
+    pub throttle: f64,
+    pub invisible_for: Span,
+    /// Each a type, or `TYPE/ZONE`.
+    pub no_capacity: Vec<String>,
+    pub never_joins: Vec<String>,
+    pub bad_images: Vec<String>,
+}
+
+pub struct Cloud {
+    state: Mutex<State>,
+}
+
+pub struct State {
+    pub faults: Faults,
+    /// How many calls of each kind have arrived.
+    pub calls: BTreeMap<&'static str, u64>,
+    vms: BTreeMap<String, SimVm>,
+    launches: HashMap<String, Vec<String>>,
+    /// One line of JSON for each change to a VM; the last for an id counts.
+    journal: Option<File>,
+    changes: UnboundedSender<String>,
+}
+
+impl Cloud {
+    /// The id of each VM that changes, or is read from the journal, goes to `changes`.
+    pub fn open(journal: Option<&Path>, changes: UnboundedSender<String>) -> anyhow::Result<Self> {
+        let (faults, calls, vms, launches) = Default::default();
+        let mut state = State { faults, calls, vms, launches, journal: None, changes };
+        if let Some(path) = journal {
+            let context = || format!("reading the simulated cloud's state from {}", path.display());
+            let file = File::options().read(true).append(true).create(true).open(path).with_context(context)?;
+            let mut last = BTreeMap::new();
+            for vm in serde_json::Deserializer::from_reader(std::io::BufReader::new(&file)).into_iter() {
+                let vm: SimVm = vm.with_context(context)?;
+                last.insert(vm.id.clone(), vm);
+            }
+            last.into_values().for_each(|vm| state.store(vm));
+            state.journal = Some(file);
+        }
+        Ok(Self { state: Mutex::new(state) })
+    }
+
+    pub fn lock(&self) -> parking_lot::MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    fn call<T>(&self, name: &'static str, act: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        let mut state = self.lock();
+        *state.calls.entry(name).or_default() += 1;
+        if rand::random_bool(state.faults.throttle) {
+            return Err(Error::new(ErrorCode::Throttled, "the simulated cloud throttled the call"));
+        }
+        let result = act(&mut state);
+        if rand::random_bool(state.faults.lose_replies) {
+            return Err(Error::unavailable("the simulated cloud lost its reply"));
+        }
+        result
+    }
+}
+
+impl State {
+    pub fn vm(&self, id: &str) -> Option<&SimVm> {
+        self.vms.get(id)
+    }
+
+    pub fn vms(&self) -> impl Iterator<Item = &SimVm> {
+        self.vms.values()
+    }
+
+    pub fn change(&mut self, id: &str, edit: impl FnOnce(&mut SimVm)) -> Option<SimVm> {
+        let mut vm = self.vms.get(id)?.clone();
+        edit(&mut vm);
+        self.store(vm.clone());
+        Some(vm)
+    }
+
+    fn store(&mut self, vm: SimVm) {
+        if let Some(Err(error)) =
+            self.journal.as_mut().map(|file| file.write_all(format!("{}\n", to_json(&vm)).as_bytes()))
+        {
+            tracing::error!(%error, "cannot save a VM; it will not survive a restart");
+        }
+        let (id, launch) = (vm.id.clone(), vm.vm.launch.clone());
+        if self.vms.insert(id.clone(), vm).is_none() {
+            self.launches.entry(launch).or_default().push(id.clone());
+        }
+        // The receiver goes only when the process does.
+        let _ = self.changes.send(id);
+    }
+
+    fn is_visible(&self, vm: &SimVm, cluster: &ClusterRef) -> bool {
+        vm.cluster == cluster.id && Timestamp::now() >= vm.vm.launched_at + self.faults.invisible_for.0
+    }
+
+    fn find<'a>(&'a self, cluster: &'a ClusterRef, ids: &'a [String]) -> impl Iterator<Item = &'a SimVm> {
+        let known = ids.iter().filter_map(|id| self.vms.get(id.strip_prefix(SCHEME)?));
+        known.filter(|vm| self.is_visible(vm, cluster))
+    }
+
+    fn launch(&mut self, cluster: &ClusterRef, request: &LaunchRequest) -> Result<()> {
+        let vm_type = request.placement.vm_type.as_deref().unwrap_or("standard");
+        let zone = &request.placement.zone;
+        let image = request.image.as_ref().and_then(|image| image.id.clone().or(image.name.clone()));
+        let image = image.unwrap_or_else(|| "stock".into());
+        if self.faults.bad_images.contains(&image) {
+            return Err(Error::new(ErrorCode::InvalidImage, format!("image {image} does not exist")));
+        }
+        let in_zone = format!("{vm_type}/{}", zone.as_deref().unwrap_or_default());
+        if self.faults.no_capacity.iter().any(|empty| empty == vm_type || *empty == in_zone) {
+            return Err(Error::new(ErrorCode::NoCapacity, format!("there is no capacity for {vm_type}")));
+        }
+        for index in 0..request.count {
+            let id = format!("vm-{}-{index:03}", names::digest(&[&request.id], 10));
+            let vm = Vm {
+                provider_id: format!("{SCHEME}{id}"),
+                state: VmState::Running,
+                launch: request.id.clone(),
+                vm_type: vm_type.into(),
+                zone: zone.clone(),
+                image_id: image.clone(),
+                launched_at: Timestamp::now(),
+            };
+            self.store(SimVm {
+                id,
+                vm,
+                cluster: cluster.id.clone(),
+                version: request.version,
+                boots: 1,
+                health: if self.faults.never_joins.contains(&image) { Health::NeverJoins } else { Health::Sound },
+                spot: request.placement.spot,
+                disk_gib: request.disk_gib.unwrap_or(40),
+                number: self.vms.len() as u32 + 1,
+            });
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Provider for Cloud {
+    fn listing_lag(&self) -> SignedDuration {
+        LISTING_LAG
+    }
+
+    async fn ensure_infrastructure(&self, _: &ClusterRef) -> Result<Infrastructure> {
+        self.call("ensure", |_| Ok(Infrastructure::default()))
+    }
+
+    async fn delete_infrastructure(&self, _: &ClusterRef) -> Result<()> {
+        self.call("delete", |_| Ok(()))
+    }
+
+    async fn launch(&self, cluster: &ClusterRef, request: &LaunchRequest) -> Result<Vec<Vm>> {
+        self.call("launch", |state| {
+            if !state.launches.contains_key(&request.id) {
+                state.launch(cluster, request)?;
+            }
+            Ok(state.launches.get(&request.id).into_iter().flatten().map(|id| state.vms[id].vm.clone()).collect())
+        })
+    }
+
+    async fn describe(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {
+        self.call("describe", |state| Ok(state.find(cluster, ids).map(|found| found.vm.clone()).collect()))
+    }
+
+    async fn list(&self, cluster: &ClusterRef, launch: Option<&str>) -> Result<Vec<Vm>> {
+        self.call("list", |state| {
+            let wanted = |vm: &&SimVm| launch.is_none_or(|id| vm.vm.launch == id) && state.is_visible(vm, cluster);
+            Ok(state.vms().filter(wanted).map(|found| found.vm.clone()).collect())
+        })
+    }
+
+    async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {
+        self.call("terminate", |state| {
+            let found: Vec<_> = state.find(cluster, ids).map(|vm| vm.id.clone()).collect();
+            let ended = found.iter().filter_map(|id| state.change(id, |vm| vm.vm.state = VmState::Terminated));
+            Ok(ended.map(|ended| ended.vm).collect())
+        })
+    }
+}

@@ -1,0 +1,50 @@
+//! The calls through which a person inspects the simulated cloud and breaks it.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    body::Bytes,
+    extract::{Path, State},
+    http::StatusCode,
+    routing::{get, post, put},
+};
+use drover_provider::VmState;
+
+use crate::cloud::{Cloud, Faults, Health, SimVm};
+
+type Shared = State<Arc<Cloud>>;
+type Answer<T> = Result<Json<T>, (StatusCode, String)>;
+
+pub fn router(cloud: Arc<Cloud>) -> Router {
+    Router::new()
+        .route("/vms", get(async |State(cloud): Shared| Json(cloud.lock().vms().cloned().collect::<Vec<_>>())))
+        .route("/calls", get(async |State(cloud): Shared| Json(cloud.lock().calls.clone())))
+        .route("/vms/{id}/{mishap}", post(damage))
+        .route("/faults", put(set_faults))
+        .with_state(cloud)
+}
+
+async fn damage(State(cloud): Shared, Path((id, mishap)): Path<(String, String)>) -> Answer<SimVm> {
+    let edit: fn(&mut SimVm) = match mishap.as_str() {
+        "hang" => |vm| vm.health = if vm.health == Health::Sound { Health::Hung } else { vm.health },
+        "break" => |vm| vm.health = Health::Broken,
+        "vanish" => |vm| (vm.health, vm.vm.state) = (Health::Vanished, VmState::Terminated),
+        _ => return Err((StatusCode::NOT_FOUND, format!("a VM cannot {mishap}; use hang, break or vanish\n"))),
+    };
+    let changed = cloud.lock().change(&id, edit);
+    changed.map(Json).ok_or_else(|| (StatusCode::NOT_FOUND, format!("there is no VM {id}; see GET /vms\n")))
+}
+
+/// Takes bytes, since `curl -d` does not call its body JSON.
+async fn set_faults(State(cloud): Shared, body: Bytes) -> Answer<Faults> {
+    let refuse = |cause: String| (StatusCode::BAD_REQUEST, format!("{cause}\n"));
+    let faults: Faults = serde_json::from_slice(&body).map_err(|error| refuse(error.to_string()))?;
+    for (field, share) in [("loseReplies", faults.lose_replies), ("throttle", faults.throttle)] {
+        if !(0.0..=1.0).contains(&share) {
+            return Err(refuse(format!("{field}: {share} is not a share; use a number from 0 to 1")));
+        }
+    }
+    cloud.lock().faults = faults.clone();
+    Ok(Json(faults))
+}

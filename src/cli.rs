@@ -1,0 +1,238 @@
+//! The commands and their flags.
+
+use std::{ffi::OsString, fmt, net::SocketAddr, path::PathBuf};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use drover_api::{Span, Version};
+
+/// Manages the machines of Kubernetes clusters.
+#[derive(Parser)]
+#[command(version, max_term_width = 110)]
+pub struct Cli {
+    #[command(flatten)]
+    pub target: Target,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Management cluster")]
+pub struct Target {
+    /// The kubeconfig file [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context [default: its current one]
+    #[arg(long, global = true)]
+    pub context: Option<String>,
+    /// The namespace [default: the context's; for `manager`, all]
+    #[arg(long, short, global = true)]
+    pub namespace: Option<String>,
+    /// Use the embedded management plane, whatever the current context is
+    #[arg(long, global = true, conflicts_with = "context")]
+    pub embedded: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create a cluster
+    #[command(subcommand)]
+    Create(Create),
+    /// Print a cluster's kubeconfig
+    #[command(subcommand)]
+    Get(Get),
+    /// Show a cluster as a tree, with what blocks and why
+    #[command(subcommand)]
+    Describe(Describe),
+    /// Delete a cluster and all its VMs
+    #[command(subcommand)]
+    Delete(Delete),
+    /// Install or upgrade drover's API in the management cluster
+    Init {
+        /// Install no manager; you run `drover manager` yourself
+        #[arg(long, required = true)]
+        no_manager: bool,
+    },
+    /// Start the embedded management plane, and its local nodes
+    Start {
+        /// Start no manager; you run `drover manager` yourself
+        #[arg(long)]
+        no_manager: bool,
+    },
+    /// Stop the embedded management plane and its local nodes, keeping their state
+    Stop,
+    /// Run the kubectl that drover fetched, as in `drover kubectl -- get machines`
+    Kubectl {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Run the controllers
+    Manager(ManagerOptions),
+    /// Run a simulated cloud whose VMs become Nodes of the cluster in --kubeconfig
+    Sim(SimOptions),
+    /// Print a shell's completion script
+    Completion { shell: clap_complete::Shell },
+    /// The part of provider local that runs as root
+    #[command(hide = true)]
+    LocalHost(LocalHostOptions),
+}
+
+#[derive(Subcommand)]
+pub enum Create {
+    /// Create a cluster and wait until its Nodes are Ready. Run it again to go on after an interruption
+    Cluster(CreateOptions),
+}
+
+#[derive(Args)]
+pub struct CreateOptions {
+    /// The cluster's name. Its deployments are NAME-control-plane and NAME-workers
+    #[arg(required_unless_present = "Files", conflicts_with = "Files")]
+    pub name: Option<String>,
+    #[command(flatten)]
+    pub shape: Shape,
+    #[command(flatten)]
+    pub files: Files,
+    /// Check and print the objects, and make nothing. It needs no cluster
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print the objects of --dry-run as JSON
+    #[arg(long, short, requires = "dry_run", value_name = "FORMAT")]
+    pub output: Option<Format>,
+    /// How long to wait for the Nodes
+    #[arg(long, default_value = "30m")]
+    pub timeout: Span,
+}
+
+#[derive(Args)]
+#[group(conflicts_with = "Files")]
+pub struct Shape {
+    /// Where the VMs run
+    #[arg(long, default_value = "local")]
+    pub provider: ProviderName,
+    /// The version of all the Nodes
+    #[arg(long, default_value_t = Version::DEFAULT, value_name = "VERSION")]
+    pub kubernetes_version: Version,
+    /// [default: 1; sim has none]
+    #[arg(long, value_name = "N")]
+    pub control_plane_machine_count: Option<u32>,
+    /// How many workers
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    pub worker_machine_count: u32,
+}
+
+#[derive(Args)]
+pub struct Files {
+    /// Manifests to create instead: files, directories, or - for standard input
+    #[arg(long = "filename", short, num_args = 1.., value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// The same as -f, for the file with the Cluster
+    #[arg(long, short, value_name = "FILE")]
+    pub cluster: Option<PathBuf>,
+    /// The same as -f, for the file with the machines
+    #[arg(long, short, value_name = "FILE")]
+    pub machines: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum ProviderName {
+    /// Sandboxes on this host; needs root or sudo
+    Local,
+    /// A simulated cloud
+    Sim,
+}
+
+#[derive(Subcommand)]
+pub enum Get {
+    /// Print a cluster's administrator kubeconfig
+    Kubeconfig { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum Describe {
+    /// Show a cluster as a tree, with what blocks and why
+    Cluster {
+        name: String,
+        #[command(flatten)]
+        output: Output,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Delete {
+    /// Delete a cluster, and wait until its VMs and infrastructure are gone
+    Cluster(DeleteOptions),
+}
+
+#[derive(Args)]
+pub struct DeleteOptions {
+    pub name: String,
+    /// Do not ask
+    #[arg(long, short)]
+    pub yes: bool,
+    /// How long to wait
+    #[arg(long, default_value = "30m")]
+    pub timeout: Span,
+}
+
+#[derive(Args)]
+pub struct ManagerOptions {
+    /// The providers that Clusters may use, beside sim
+    #[arg(long, value_delimiter = ',')]
+    pub providers: Vec<ProviderName>,
+    /// The simulated cloud that provider sim uses
+    #[arg(long, value_name = "URL")]
+    pub sim_endpoint: Option<reqwest::Url>,
+}
+
+#[derive(Args)]
+pub struct SimOptions {
+    /// The address to serve on, such as 127.0.0.1:8080. Whoever reaches it controls the cloud
+    #[arg(long, value_name = "ADDR")]
+    pub listen: SocketAddr,
+    /// How long a VM takes to become a Node
+    #[arg(long, default_value = "0s")]
+    pub boot_delay: Span,
+    /// A file in which the VMs outlive a restart
+    #[arg(long, value_name = "FILE")]
+    pub state: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct LocalHostOptions {
+    #[arg(long)]
+    pub state: PathBuf,
+    #[arg(long)]
+    pub cache: PathBuf,
+    /// Prepare, start the host in the background, and return
+    #[arg(long)]
+    pub detach: bool,
+}
+
+#[derive(Args)]
+pub struct Output {
+    /// Print for programs instead
+    #[arg(long, short, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Json,
+}
+
+impl Output {
+    pub fn is_json(&self) -> bool {
+        self.output.is_some()
+    }
+}
+
+/// The command was called wrongly, which gives the exit status 2.
+#[derive(Debug)]
+pub struct WrongCall(pub String);
+
+impl fmt::Display for WrongCall {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for WrongCall {}

@@ -1,0 +1,143 @@
+//! The objects that `create cluster` makes, from flags or from files.
+
+use anyhow::{Result, bail, ensure};
+use drover_api::{
+    Cluster, ClusterSpec, Existing, MachineConfig, MachineDeployment, MachineDeploymentSpec, NameRef, PoolSpec,
+    ProviderChoice, Role, Version, names, to_json, validate,
+};
+use kube::ResourceExt;
+use serde_json::Value;
+
+use crate::{
+    cli::{ProviderName, Shape, WrongCall},
+    manifest::{is_drovers, title},
+};
+
+pub struct Blueprint {
+    pub cluster: Cluster,
+    /// In the order in which they are created: what the Cluster needs, the Cluster, its control plane, its workers.
+    pub objects: Vec<Value>,
+}
+
+impl Blueprint {
+    pub fn from_flags(name: &str, shape: &Shape) -> Result<Self> {
+        let simulated = shape.provider == ProviderName::Sim;
+        if simulated && shape.control_plane_machine_count.is_some_and(|count| count > 0) {
+            bail!(WrongCall("--control-plane-machine-count: provider sim has workers only; leave it out".into()));
+        }
+        let spec = ClusterSpec {
+            provider: match shape.provider {
+                ProviderName::Local => ProviderChoice::Local {},
+                ProviderName::Sim => ProviderChoice::Sim {},
+            },
+            network: Default::default(),
+            existing: simulated
+                .then(|| Existing { kubeconfig_secret_ref: NameRef { name: names::kubeconfig_secret(name) } }),
+            paused: false,
+        };
+        let deployment = |suffix: &str, role, replicas| {
+            let pool = PoolSpec::new(name, replicas, MachineConfig::new(role, shape.kubernetes_version));
+            to_json(&MachineDeployment::new(&format!("{name}-{suffix}"), MachineDeploymentSpec::new(pool)))
+        };
+        let cluster = Cluster::new(name, spec);
+        let mut objects = vec![to_json(&cluster)];
+        if !simulated {
+            objects.push(deployment(
+                "control-plane",
+                Role::ControlPlane,
+                shape.control_plane_machine_count.unwrap_or(1),
+            ));
+        }
+        objects.push(deployment("workers", Role::Worker, shape.worker_machine_count));
+        for object in &objects {
+            if let Some(problem) = validate::problems(object).first() {
+                bail!(WrongCall(format!("{}: {problem}", title(object))));
+            }
+        }
+        Ok(Self { cluster, objects })
+    }
+
+    pub fn from_objects(mut objects: Vec<Value>) -> Result<Self> {
+        let is_cluster = |object: &Value| is_drovers(object) && object["kind"] == "Cluster";
+        let clusters: Vec<_> = objects.iter().filter(|object| is_cluster(object)).collect();
+        ensure!(
+            clusters.len() == 1,
+            "the files hold {} Clusters; give exactly one, and add machines to a cluster with kubectl apply",
+            clusters.len()
+        );
+        let cluster: Cluster = serde_json::from_value(clusters[0].clone())?;
+        objects.sort_by_key(|object| match object["kind"].as_str() {
+            Some("Namespace") => 0,
+            _ if !is_drovers(object) => 1,
+            _ if is_cluster(object) => 2,
+            _ if config(object).is_some_and(|config| config.role == Role::ControlPlane) => 3,
+            _ => 4,
+        });
+        let blueprint = Self { cluster, objects };
+        blueprint.check()?;
+        Ok(blueprint)
+    }
+
+    /// The rules that span objects, which the API server cannot check.
+    fn check(&self) -> Result<()> {
+        let (name, mut titles) = (self.cluster.name_any(), std::collections::HashSet::new());
+        for object in &self.objects {
+            ensure!(
+                titles.insert((title(object), &object["metadata"]["namespace"])),
+                "{} is given twice; remove one",
+                title(object)
+            );
+        }
+        for (object, _) in self.machines() {
+            let named = &object["spec"]["clusterName"];
+            ensure!(
+                *named == name,
+                "{}: spec.clusterName: {named} is not the Cluster in these files; use {name:?}",
+                title(object)
+            );
+        }
+        let control_planes: Vec<_> = self.machines().filter(|(_, config)| config.role == Role::ControlPlane).collect();
+        match (&self.cluster.spec.existing, &control_planes[..]) {
+            (Some(_), []) => Ok(()),
+            (Some(_), [(object, _), ..]) => {
+                bail!("{}: Cluster {name} has an existing control plane; use role Worker", title(object))
+            }
+            (None, [(_, control_plane)]) => self.check_skew(control_plane.version),
+            (None, found) => bail!(
+                "Cluster {name} needs one MachineDeployment whose role is ControlPlane, and the files hold {}",
+                found.len()
+            ),
+        }
+    }
+
+    pub fn check_skew(&self, control_plane: Version) -> Result<()> {
+        let mut errors =
+            self.machines().filter_map(|(object, config)| Some((object, config.version.skew_error(control_plane)?)));
+        errors.next().map_or(Ok(()), |(object, why)| bail!("{}: {why}", title(object)))
+    }
+
+    /// The objects that stand for Machines, each with their settings.
+    pub fn machines(&self) -> impl Iterator<Item = (&Value, MachineConfig)> {
+        self.objects.iter().filter_map(|object| Some((object, config(object)?)))
+    }
+
+    /// The namespace that drover's objects name, which must agree with each other and with `-n`.
+    pub fn namespace(&self, flag: Option<&str>) -> Result<Option<String>> {
+        let mut chosen = flag;
+        for object in self.objects.iter().filter(|object| is_drovers(object)) {
+            let Some(own) = object["metadata"]["namespace"].as_str() else { continue };
+            let first = *chosen.get_or_insert(own);
+            ensure!(
+                own == first,
+                "{}: metadata.namespace: {own:?} differs from {first:?}; a cluster's objects share one",
+                title(object)
+            );
+        }
+        Ok(chosen.map(String::from))
+    }
+}
+
+fn config(object: &Value) -> Option<MachineConfig> {
+    let spec = if object["kind"] == "Machine" { &object["spec"] } else { &object["spec"]["template"]["spec"] };
+    serde::Deserialize::deserialize(spec).ok().filter(|_| is_drovers(object))
+}

@@ -1,0 +1,96 @@
+//! Creates the objects that do not exist yet, once the API server has agreed to them all.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail};
+use drover_api::Version;
+use kube::{
+    Api, ResourceExt,
+    api::{DynamicObject, PostParams},
+    core::GroupVersionKind,
+    discovery::{Scope, pinned_kind},
+};
+use serde_json::Value;
+
+use crate::{
+    management::{Management, field_manager, plain},
+    manifest::{is_drovers, title},
+};
+
+pub struct Submitted {
+    pub title: String,
+    pub name: String,
+    pub api: Api<DynamicObject>,
+    pub is_drovers: bool,
+}
+
+pub async fn submit(management: &Management, objects: &[Value]) -> Result<Vec<Submitted>> {
+    let (mut kinds, mut all, mut missing) = (HashMap::new(), Vec::new(), Vec::new());
+    let create = |dry_run| PostParams { dry_run, field_manager: Some(field_manager()) };
+    let mut new_namespaces = Vec::new();
+    for value in objects {
+        let (object, title): (DynamicObject, _) =
+            (serde_json::from_value(value.clone()).with_context(|| title(value))?, title(value));
+        let kind = GroupVersionKind::try_from(object.types.clone().unwrap_or_default())?;
+        if !kinds.contains_key(&kind) {
+            let found = pinned_kind(&management.client, &kind).await.map_err(plain);
+            kinds.insert(
+                kind.clone(),
+                found.with_context(|| format!("{title}: the management cluster has no such kind"))?,
+            );
+        }
+        let (resource, capabilities) = &kinds[&kind];
+        let namespace = object.namespace().unwrap_or_else(|| management.namespace.clone());
+        let api: Api<DynamicObject> = match capabilities.scope {
+            Scope::Namespaced => Api::namespaced_with(management.client.clone(), &namespace, resource),
+            Scope::Cluster => Api::all_with(management.client.clone(), resource),
+        };
+        let name = object.name_any();
+        match api.get_opt(&name).await.map_err(plain)? {
+            Some(stored) if stored.metadata.deletion_timestamp.is_some() => {
+                bail!("{title} is being deleted; wait until it has gone")
+            }
+            Some(stored) if is_drovers(value) => check_same(&title, &value["spec"], &stored.data["spec"])?,
+            Some(_) => {}
+            None => {
+                if !new_namespaces.contains(&namespace) {
+                    api.create(&create(true), &object)
+                        .await
+                        .map_err(plain)
+                        .with_context(|| format!("{title} was refused, so nothing was made"))?;
+                }
+                new_namespaces.extend((kind.kind == "Namespace").then(|| name.clone()));
+                missing.push((api.clone(), object, title.clone()));
+            }
+        }
+        all.push(Submitted { title, name, api, is_drovers: is_drovers(value) });
+    }
+    for (api, object, title) in missing {
+        api.create(&create(false), &object).await.map_err(plain).with_context(|| format!("cannot create {title}"))?;
+    }
+    Ok(all)
+}
+
+/// Running the command again goes on where it stopped. It never changes a cluster that someone may be using.
+fn check_same(title: &str, wanted: &Value, stored: &Value) -> Result<()> {
+    let mut wanted = wanted.clone();
+    let replicas = wanted.as_object_mut().and_then(|spec| spec.remove("replicas"));
+    if let Some((path, wanted, stored)) = first_difference("spec".into(), &wanted, stored) {
+        bail!("{title} exists with {path}: {stored}, not {wanted}; choose another name, or change it with kubectl");
+    }
+    if replicas.is_some_and(|replicas| replicas != stored["replicas"]) {
+        eprintln!("{title} exists, and keeps its {} replicas.", stored["replicas"]);
+    }
+    Ok(())
+}
+
+fn first_difference<'a>(path: String, wanted: &'a Value, stored: &'a Value) -> Option<(String, &'a Value, &'a Value)> {
+    let version = |value: &Value| value.as_str()?.parse::<Version>().ok();
+    match (wanted, stored) {
+        (Value::Object(fields), Value::Object(_)) => {
+            fields.iter().find_map(|(name, field)| first_difference(format!("{path}.{name}"), field, &stored[name]))
+        }
+        _ if wanted == stored || (path.ends_with(".version") && version(wanted) == version(stored)) => None,
+        _ => Some((path, wanted, stored)),
+    }
+}

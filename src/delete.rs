@@ -1,0 +1,61 @@
+//! `drover delete cluster`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use drover_api::{Activity, Cluster, ProviderChoice};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{
+    ResourceExt,
+    api::{DeleteParams, ListParams, Preconditions},
+};
+
+use crate::{
+    cli::{DeleteOptions, Target},
+    family::{Family, current_verdict},
+    management::{Management, plain},
+    terminal::{self, Progress, count},
+};
+
+/// On a Secret that `create cluster` made up for a Cluster, and that goes with it.
+pub const MADE_FOR: &str = "cluster.drover.dev/made-for";
+
+pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOptions) -> Result<()> {
+    let management = Management::connect(target).await?;
+    let Family { cluster, machines, .. } = Family::load(&management, &name).await?;
+    if cluster.is_paused() {
+        bail!("Cluster {name} is paused, so nothing would be deleted; unset spec.paused and its annotation first");
+    }
+    let control_plane = machines.iter().filter(|machine| machine.is_control_plane()).count();
+    let rest = match cluster.spec.existing {
+        Some(_) => "The control plane was made elsewhere, and stays.".into(),
+        None => format!("So do {} and all the cluster's data.", count(control_plane, "control plane Machine")),
+    };
+    let (workers, provider) = (count(machines.len() - control_plane, "worker"), cluster.spec.provider.name());
+    eprintln!("Cluster {}/{name} on {provider} goes, with {workers}. {rest}", management.namespace);
+    if !yes {
+        terminal::confirm("Delete it?")?;
+    }
+
+    let clusters = management.api::<Cluster>();
+    let same = DeleteParams::default().preconditions(Preconditions { uid: cluster.uid(), resource_version: None });
+    clusters.delete(&name, &same).await.map_err(plain)?;
+    let (mut progress, began) = (Progress::start(format!("Deleting Cluster {name}")), Instant::now());
+    while let Some(left) = clusters.get_opt(&name).await.map_err(plain)?.filter(|left| left.uid() == cluster.uid()) {
+        let verdict = current_verdict(&left.metadata, left.status.as_ref().map(|status| &status.conditions[..]));
+        if verdict.activity == Activity::Stalled || began.elapsed() > timeout.as_std() {
+            bail!(
+                "Cluster {name} is still there: {}\nDeletion goes on once that is mended; see `drover describe cluster {name}`",
+                verdict.message
+            );
+        }
+        progress.update(verdict.message);
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    if cluster.spec.provider == (ProviderChoice::Sim {}) {
+        let made_up = ListParams::default().labels(&format!("{MADE_FOR}={name}"));
+        management.api::<Secret>().delete_collection(&DeleteParams::default(), &made_up).await.map_err(plain)?;
+    }
+    progress.done(&format!("Cluster {name} is gone"));
+    Ok(())
+}

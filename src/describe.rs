@@ -1,0 +1,162 @@
+//! `drover describe cluster`.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::Result;
+use drover_api::{Activity, Condition, Machine, MachineSet, PoolSpec, PoolStatus, Role, Timestamp, Truth, keys};
+use kube::{Resource, ResourceExt, core::ObjectMeta};
+use serde::Serialize;
+
+use crate::{
+    cli::Target,
+    family::{Family, current_verdict},
+    management::Management,
+    terminal,
+};
+
+/// More Machines than this in one state share a line.
+const MOST_ALIKE: usize = 3;
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Branch {
+    kind: String,
+    name: String,
+    ready: bool,
+    stalled: bool,
+    reason: String,
+    message: String,
+    since: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    available: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    version: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    children: Vec<Branch>,
+}
+
+pub async fn run(target: &Target, name: &str, json: bool) -> Result<()> {
+    let family = Family::load(&Management::connect(target).await?, name).await?;
+    let tree = tree(&family);
+    if json {
+        return terminal::print_json(&tree);
+    }
+    let mut rows = Vec::new();
+    flatten(&tree, format!("{}/{}", tree.kind, tree.name), "", &mut rows);
+    terminal::print(&terminal::table(["NAME", "AVAILABLE", "VERSION", "STATUS", "SINCE", "MESSAGE"], rows))
+}
+
+fn tree(family: &Family) -> Branch {
+    let mut owned: HashMap<Option<&str>, Vec<&Machine>> = HashMap::new();
+    let is_known = |uid: &&str| family.sets.iter().any(|set| set.meta().uid.as_deref() == Some(uid));
+    family
+        .machines
+        .iter()
+        .for_each(|machine| owned.entry(keys::owner_uid(machine.meta()).filter(is_known)).or_default().push(machine));
+    let machines_of = |owner: Option<&str>| {
+        owned.get(&owner).into_iter().flatten().map(|machine| machine_branch(machine)).collect::<Vec<_>>()
+    };
+    let set_branch = |set: &MachineSet| Branch {
+        children: machines_of(set.meta().uid.as_deref()),
+        ..pool_branch(set, &set.spec.pool, set.status.as_ref())
+    };
+    let sets_of = |owner: Option<&str>| {
+        family.sets.iter().filter(|set| keys::owner_uid(set.meta()) == owner).map(set_branch).collect::<Vec<_>>()
+    };
+
+    let mut deployments: Vec<_> = family.deployments.iter().collect();
+    deployments.sort_by_key(|deployment| deployment.spec.pool.template.spec.role != Role::ControlPlane);
+    let deployments = deployments.into_iter().map(|deployment| {
+        let mut sets = sets_of(deployment.meta().uid.as_deref());
+        sets.retain(|set| !set.children.is_empty());
+        // Revisions are worth a line only while there are several.
+        let children = if sets.len() == 1 { sets.remove(0).children } else { sets };
+        Branch { children, ..pool_branch(deployment, &deployment.spec.pool, deployment.status.as_ref()) }
+    });
+    let status = family.cluster.status.as_ref();
+    Branch {
+        version: status.and_then(|status| Some(status.version?.to_string())),
+        children: deployments.chain(sets_of(None)).chain(machines_of(None)).collect(),
+        ..branch("Cluster", family.cluster.meta(), status.map(|status| &status.conditions[..]))
+    }
+}
+
+fn branch(kind: &str, meta: &ObjectMeta, conditions: Option<&[Condition]>) -> Branch {
+    let mut verdict = current_verdict(meta, conditions);
+    if keys::is_marked(meta, keys::PAUSED) {
+        verdict.reason = "Paused".into();
+        verdict.message = format!("nothing is done to it; remove the annotation {} to go on", keys::PAUSED);
+    }
+    Branch {
+        kind: kind.into(),
+        name: meta.name.clone().unwrap_or_default(),
+        ready: verdict.ready == Truth::True,
+        stalled: verdict.activity == Activity::Stalled,
+        reason: verdict.reason,
+        message: verdict.message,
+        since: conditions.into_iter().flatten().map(|condition| condition.last_transition_time.0).max(),
+        ..Branch::default()
+    }
+}
+
+fn pool_branch<K: Resource<DynamicType = ()>>(pool: &K, spec: &PoolSpec, status: Option<&PoolStatus>) -> Branch {
+    Branch {
+        available: Some(format!(
+            "{}/{}",
+            status.map_or(0, |status| status.available_replicas),
+            spec.replicas.unwrap_or_default()
+        )),
+        version: Some(spec.template.spec.version.to_string()),
+        ..branch(&K::kind(&()), pool.meta(), status.map(|status| &status.conditions[..]))
+    }
+}
+
+fn machine_branch(machine: &Machine) -> Branch {
+    let status = machine.status.as_ref();
+    Branch {
+        version: status.and_then(|status| Some(status.applied.as_ref()?.version.to_string())),
+        name: machine.name_any(),
+        ..branch("Machine", machine.meta(), status.map(|status| &status.conditions[..]))
+    }
+}
+
+fn flatten(branch: &Branch, label: String, indent: &str, rows: &mut Vec<[String; 6]>) {
+    let status = if branch.stalled { format!("Stalled: {}", branch.reason) } else { branch.reason.clone() };
+    let [available, version] = [&branch.available, &branch.version].map(|cell| cell.clone().unwrap_or_default());
+    rows.push([
+        label,
+        available,
+        version,
+        status,
+        branch.since.map(age).unwrap_or_default(),
+        branch.message.replace('\n', " "),
+    ]);
+
+    let (machines, pools): (Vec<_>, Vec<_>) = branch.children.iter().partition(|child| child.kind == "Machine");
+    let mut alike: BTreeMap<_, Vec<&Branch>> = BTreeMap::new();
+    machines.into_iter().for_each(|machine| {
+        alike.entry((!machine.stalled, machine.ready, &machine.reason, &machine.version)).or_default().push(machine)
+    });
+    let named = |child: &Branch| format!("{}/{}", child.kind, child.name);
+    let mut lines: Vec<_> = pools.into_iter().map(|pool| (pool, named(pool))).collect();
+    for group in alike.into_values() {
+        match group.len() {
+            ..=MOST_ALIKE => lines.extend(group.into_iter().map(|machine| (machine, named(machine)))),
+            count => lines.push((group[0], format!("{} and {} more", named(group[0]), count - 1))),
+        }
+    }
+    let count = lines.len();
+    for (index, (child, name)) in lines.into_iter().enumerate() {
+        let (twig, trunk) = if index + 1 == count { ("└─", "  ") } else { ("├─", "│ ") };
+        flatten(child, format!("{indent}{twig}{name}"), &format!("{indent}{trunk}"), rows);
+    }
+}
+
+pub fn age(since: Timestamp) -> String {
+    match Timestamp::now().duration_since(since).as_secs().max(0) {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7_200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3_600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}

@@ -1,0 +1,135 @@
+//! Starts and stops the embedded management plane, with drover's own processes beside it.
+
+use std::{ffi::OsString, os::unix::process::CommandExt, path::PathBuf};
+
+use anyhow::{Context, Result};
+use drover_api::{Cluster, ProviderChoice, Version};
+use drover_embedded::{
+    fetch::{Cache, require_linux},
+    files,
+    plane::{CONTEXT, Plane},
+};
+use drover_provider_local::Local;
+use kube::{Api, core::DeserializeGuard};
+
+use crate::{cli::Target, install, local_host, management::Management, terminal::Progress};
+
+/// Starts whatever part of the plane is not running.
+pub async fn start(target: &Target, with_manager: bool) -> Result<(Plane, Management)> {
+    require_linux()?;
+    let (home, cache) = (drover_embedded::home()?, Cache::open()?);
+    let plane = Plane::find_or_create(&home, &cache, &Version::DEFAULT.to_string()).await?;
+    fetch(&cache, &plane.settings.kubernetes_version).await?;
+    let management = Management::of_plane(&plane, target).await?;
+    let _turn = files::lock(plane.directory()).await?;
+    let start = async {
+        plane.start(&cache).await?;
+        install::api(&management.client).await?;
+        plane.start_controllers(&cache)?;
+        if with_manager {
+            let sim = format!("--sim-endpoint=http://{}", sim_address(&plane));
+            let arguments = ["manager", "--kubeconfig=kubeconfig", "--providers=local", &sim];
+            plane.daemon("manager").start(&std::env::current_exe()?, arguments)?;
+        }
+        Ok(())
+    };
+    if plane.daemon("kube-apiserver").running().is_some() {
+        start.await?;
+    } else {
+        Progress::during(format!("Starting the embedded management plane in {}", home.display()), start).await?;
+    }
+    Ok((plane, management))
+}
+
+pub async fn fetch(cache: &Cache, version: &str) -> Result<PathBuf> {
+    if cache.kubernetes_dir(version).exists() {
+        return cache.kubernetes(version).await;
+    }
+    Progress::during(format!("Fetching Kubernetes {version} into {}", cache.root.display()), cache.kubernetes(version))
+        .await
+}
+
+/// Makes the plane the current context, and says so, unless it is that already.
+pub async fn make_current(plane: &Plane, target: &Target) -> Result<()> {
+    let as_kubectl_would = Target { kubeconfig: target.kubeconfig.clone(), ..Target::default() };
+    if let Ok(Some(current)) = Management::find(&as_kubectl_would).await
+        && current.url == plane.url()
+        && current.has_api().await.is_ok()
+    {
+        return Ok(());
+    }
+    plane.make_current(&Cache::open()?, target.kubeconfig.as_deref()).await?;
+    eprintln!("The current kubectl context is now \"{CONTEXT}\".");
+    Ok(())
+}
+
+pub async fn start_command(target: &Target, with_manager: bool) -> Result<()> {
+    let (plane, management) = start(target, with_manager).await?;
+    make_current(&plane, target).await?;
+    let clusters = Api::<DeserializeGuard<Cluster>>::all(management.client).list(&Default::default()).await?;
+    let providers: Vec<_> = clusters.into_iter().filter_map(|cluster| Some(cluster.0.ok()?.spec.provider)).collect();
+    if providers.contains(&ProviderChoice::Sim {}) {
+        start_sim(&plane).await?;
+    }
+    if providers.contains(&ProviderChoice::Local {}) {
+        local_host::start().await?;
+    }
+    eprintln!("The embedded management plane is running at {}.", plane.url());
+    Ok(())
+}
+
+pub fn sim_address(plane: &Plane) -> String {
+    format!("127.0.0.1:{}", plane.settings.sim_port)
+}
+
+pub async fn start_sim(plane: &Plane) -> Result<()> {
+    let (sim, address) = (plane.daemon("sim"), sim_address(plane));
+    sim.start(
+        &std::env::current_exe()?,
+        ["sim", "--kubeconfig=kubeconfig", "--state=sim.jsonl", "--listen", &address],
+    )?;
+    sim.wait_until(async || tokio::net::TcpStream::connect(&address).await.is_ok()).await
+}
+
+pub async fn stop() -> Result<()> {
+    let home = drover_embedded::home()?;
+    let plane = Plane::find(&home)?;
+    let stop = async {
+        // The manager first, or it would report the Nodes that are about to stop.
+        for daemon in plane.iter().flat_map(|plane| ["manager", "sim"].map(|name| plane.daemon(name))) {
+            daemon.stop().await?;
+        }
+        let nodes = async {
+            if Local::state_dir(&home).exists() { Local::new(&home, Cache::open()?)?.stop().await } else { Ok(()) }
+        };
+        let (nodes, plane) = tokio::join!(nodes, futures::future::try_join_all(plane.iter().map(Plane::stop)));
+        nodes.and(plane)
+    };
+    Progress::during(format!("Stopping what runs in {}", home.display()), stop).await?;
+    eprintln!(
+        "{}",
+        if plane.is_some() {
+            "Stopped. `drover start` brings it all back."
+        } else {
+            "There is no embedded plane here."
+        }
+    );
+    Ok(())
+}
+
+pub async fn kubectl(target: &Target, arguments: &[OsString]) -> Result<()> {
+    let plane = Plane::find(&drover_embedded::home()?)?;
+    let version =
+        plane.as_ref().map_or_else(|| Version::DEFAULT.to_string(), |plane| plane.settings.kubernetes_version.clone());
+    let program = fetch(&Cache::open()?, &version).await?.join("kubectl");
+    let kubeconfig = match &plane {
+        _ if !target.embedded => target.kubeconfig.clone(),
+        Some(plane) => Some(plane.kubeconfig()),
+        None => anyhow::bail!("there is no embedded plane; start it with `drover start`"),
+    };
+    let mut kubectl = std::process::Command::new(&program);
+    kubectl.envs(kubeconfig.map(|path| ("KUBECONFIG", path)));
+    kubectl.args(target.context.iter().map(|name| format!("--context={name}")));
+    kubectl.args(target.namespace.iter().map(|name| format!("--namespace={name}")));
+    Err(kubectl.args(arguments).exec()).with_context(|| format!("cannot run {}", program.display()))
+}

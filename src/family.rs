@@ -1,0 +1,68 @@
+//! A Cluster and the objects that belong to it.
+
+use anyhow::Result;
+use drover_api::{Cluster, Condition, Machine, MachineDeployment, MachineSet, Verdict};
+use kube::{
+    Resource,
+    api::ListParams,
+    core::{DeserializeGuard, NamespaceResourceScope, ObjectMeta},
+};
+use serde::de::DeserializeOwned;
+
+use crate::management::{Management, plain};
+
+pub struct Family {
+    pub cluster: Cluster,
+    pub deployments: Vec<MachineDeployment>,
+    pub sets: Vec<MachineSet>,
+    pub machines: Vec<Machine>,
+}
+
+impl Family {
+    pub async fn load(management: &Management, name: &str) -> Result<Self> {
+        let cluster = management.cluster(name).await?;
+        let (deployments, sets, machines) =
+            tokio::try_join!(members(management, name), members(management, name), members(management, name))?;
+        Ok(Self { cluster, deployments, sets, machines })
+    }
+}
+
+/// The cluster's objects of one kind. Those that cannot be read are named on stderr.
+pub async fn members<K>(management: &Management, cluster: &str) -> Result<Vec<K>>
+where
+    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug,
+{
+    let mut page = ListParams::default().fields(&format!("spec.clusterName={cluster}")).limit(2000);
+    let mut found = Vec::new();
+    loop {
+        let list = management.api::<DeserializeGuard<K>>().list(&page).await.map_err(plain)?;
+        for object in list.items {
+            match object.0 {
+                Ok(mut object) => {
+                    object.meta_mut().managed_fields = None;
+                    found.push(object);
+                }
+                Err(error) => eprintln!(
+                    "warning: {} {} cannot be read: {error}",
+                    K::kind(&()),
+                    error.metadata.name.as_deref().unwrap_or_default()
+                ),
+            }
+        }
+        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
+        if page.continue_token.is_none() {
+            return Ok(found);
+        }
+    }
+}
+
+/// What the manager says of an object, if it has seen the object's latest spec.
+pub fn current_verdict(meta: &ObjectMeta, conditions: Option<&[Condition]>) -> Verdict {
+    let current = conditions.filter(|all| all.iter().all(|condition| condition.observed_generation == meta.generation));
+    current.and_then(Verdict::read).unwrap_or_else(|| {
+        Verdict::working(
+            "NotObserved",
+            "the manager has not reported on it yet; if this lasts, check that the manager is running",
+        )
+    })
+}

@@ -1,0 +1,59 @@
+//! Installs drover's API in a cluster.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use drover_api::API_VERSION;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ApiResource, DynamicObject, Patch, PatchParams},
+    core::GroupVersionKind,
+};
+use serde_json::Value;
+
+use crate::{
+    cli::Target,
+    management::{Management, plain},
+    terminal::Progress,
+};
+
+const ADMISSION: &str = include_str!("../config/admission.yaml");
+
+pub async fn run(target: &Target) -> Result<()> {
+    let management = Management::require(target).await?;
+    management.has_api().await?;
+    Progress::during(format!("Installing drover's API at {}", management.url), api(&management.client)).await?;
+    eprintln!("drover's API is installed. Run the controllers with `drover manager`.");
+    Ok(())
+}
+
+/// Safe to repeat, and upgrades what an earlier drover installed.
+pub async fn api(client: &Client) -> Result<()> {
+    let crds = drover_api::crd::all();
+    let kinds = crds.len();
+    let objects = serde_saphyr::from_multiple::<Value>(ADMISSION)?.into_iter().chain(crds);
+    futures::future::try_join_all(objects.map(|object| apply(client, object))).await?;
+    let served = async {
+        let is_kind =
+            |resource: &&k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResource| !resource.name.contains('/');
+        while !client
+            .list_api_group_resources(API_VERSION)
+            .await
+            .is_ok_and(|list| list.resources.iter().filter(is_kind).count() >= kinds)
+        {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), served)
+        .await
+        .context("the CRDs are not served; see `kubectl describe crd`")
+}
+
+async fn apply(client: &Client, object: Value) -> Result<()> {
+    let object: DynamicObject = serde_json::from_value(object)?;
+    let kind = GroupVersionKind::try_from(object.types.clone().unwrap_or_default())?;
+    let objects = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::from_gvk(&kind));
+    let applied =
+        objects.patch(&object.name_any(), &PatchParams::apply("drover-init").force(), &Patch::Apply(&object)).await;
+    applied.map(drop).map_err(plain).with_context(|| format!("cannot install {} {}", kind.kind, object.name_any()))
+}

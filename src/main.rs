@@ -1,0 +1,60 @@
+//! The `drover` command: it parses, wires up and prints. Results go to stdout, progress to stderr.
+
+mod cli;
+mod create;
+mod delete;
+mod describe;
+mod embedded;
+mod family;
+mod install;
+mod kubeconfig;
+mod local_host;
+mod management;
+mod manager;
+mod manifest;
+mod terminal;
+
+use std::{io::Write, process::ExitCode};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use cli::{Cli, Command, Create, Delete, Describe, Get, WrongCall};
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
+    let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(run(cli));
+        // A thread may still be waiting for a lock or a download that nobody needs now.
+        runtime.shutdown_background();
+        result
+    });
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // A reader such as `head` has had enough.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("error: {}", drover_provider::causes(error.as_ref()));
+    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+}
+
+async fn run(Cli { target, command }: Cli) -> Result<()> {
+    match command {
+        Command::Create(Create::Cluster(options)) => create::run(&target, options).await,
+        Command::Get(Get::Kubeconfig { name }) => kubeconfig::print(&target, &name).await,
+        Command::Describe(Describe::Cluster { name, output }) => describe::run(&target, &name, output.is_json()).await,
+        Command::Delete(Delete::Cluster(options)) => delete::run(&target, options).await,
+        Command::Init { no_manager: _ } => install::run(&target).await,
+        Command::Start { no_manager } => embedded::start_command(&target, !no_manager).await,
+        Command::Stop => embedded::stop().await,
+        Command::Kubectl { arguments } => embedded::kubectl(&target, &arguments).await,
+        Command::Manager(options) => manager::run(&target, options).await,
+        Command::Sim(options) => manager::run_sim(&target, options).await,
+        Command::LocalHost(options) => local_host::run(options).await,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "drover", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Finds the management cluster as kubectl does.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail};
+use drover_api::{API_VERSION, Cluster};
+use drover_embedded::plane::Plane;
+use kube::{
+    Api, Client, Config, Resource,
+    config::{KubeConfigOptions, Kubeconfig},
+    core::NamespaceResourceScope,
+};
+
+use crate::cli::Target;
+
+pub struct Management {
+    pub client: Client,
+    pub namespace: String,
+    pub url: String,
+}
+
+impl Management {
+    /// `None` if no cluster is named anywhere.
+    pub async fn find(target: &Target) -> Result<Option<Self>> {
+        if target.embedded {
+            let Some(plane) = Plane::find(&drover_embedded::home()?)? else { return Ok(None) };
+            return Self::of_plane(&plane, target).await.map(Some);
+        }
+        let file = match &target.kubeconfig {
+            Some(path) => read(path)?,
+            None => match std::env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty()) {
+                Some(paths) => std::env::split_paths(&paths)
+                    .try_fold(Kubeconfig::default(), |all, path| anyhow::Ok(all.merge(read(&path)?)?))?,
+                None => {
+                    std::env::home_dir().map(|home| read(&home.join(".kube/config"))).transpose()?.unwrap_or_default()
+                }
+            },
+        };
+        let config = if target.context.is_some() || file.current_context.as_ref().is_some_and(|name| !name.is_empty()) {
+            let options = KubeConfigOptions { context: target.context.clone(), ..Default::default() };
+            Config::from_custom_kubeconfig(file, &options)
+                .await
+                .context("cannot use the kubeconfig; see `kubectl config get-contexts`")?
+        } else if target.kubeconfig.is_none() && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
+            Config::incluster()?
+        } else {
+            return Ok(None);
+        };
+        Self::new(config, target).map(Some)
+    }
+
+    pub async fn of_plane(plane: &Plane, target: &Target) -> Result<Self> {
+        Self::new(
+            Config::from_custom_kubeconfig(read(&plane.kubeconfig())?, &KubeConfigOptions::default()).await?,
+            target,
+        )
+    }
+
+    fn new(mut config: Config, target: &Target) -> Result<Self> {
+        config.connect_timeout = Some(Duration::from_secs(10));
+        // Longer than any watch of ours is silent.
+        config.read_timeout = Some(Duration::from_secs(75));
+        let namespace = target.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
+        let url = config.cluster_url.to_string().trim_end_matches('/').to_owned();
+        Ok(Self { client: config.try_into()?, namespace, url })
+    }
+
+    pub async fn require(target: &Target) -> Result<Self> {
+        let found = Self::find(target).await?;
+        found.context(
+            "there is no management cluster; name one with --kubeconfig, or start the embedded one with `drover start`",
+        )
+    }
+
+    /// A management cluster that answers, and has drover's API.
+    pub async fn connect(target: &Target) -> Result<Self> {
+        let management = Self::require(target).await?;
+        if !management.has_api().await? {
+            bail!(
+                "the cluster at {} does not have drover's API; choose another with --context or --embedded, or run `drover init`",
+                management.url
+            );
+        }
+        Ok(management)
+    }
+
+    pub async fn has_api(&self) -> Result<bool> {
+        let answer =
+            tokio::time::timeout(Duration::from_secs(20), self.client.list_api_group_resources(API_VERSION)).await;
+        let cause = match answer {
+            Ok(Ok(_)) => return Ok(true),
+            Ok(Err(kube::Error::Api(status))) if status.code == 404 => return Ok(false),
+            Ok(Err(kube::Error::Api(status))) => status.message,
+            Ok(Err(error)) => drover_provider::causes(&error),
+            Err(_) => "it gave no answer".into(),
+        };
+        let cure = if self.plane()?.is_some() {
+            "start it with `drover start`"
+        } else {
+            "check the kubeconfig, or use --embedded"
+        };
+        Err(anyhow!("cannot use the management cluster at {} ({cause}); {cure}", self.url))
+    }
+
+    /// The embedded plane, if that is what this is.
+    pub fn plane(&self) -> Result<Option<Plane>> {
+        Ok(Plane::find(&drover_embedded::home()?)?.filter(|plane| plane.url() == self.url))
+    }
+
+    pub fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    pub async fn cluster(&self, name: &str) -> Result<Cluster> {
+        if let Some(cluster) = self.api::<Cluster>().get_opt(name).await.map_err(plain)? {
+            return Ok(cluster);
+        }
+        let others = self.api::<Cluster>().list_metadata(&Default::default()).await.map_err(plain)?;
+        let others: Vec<_> = others.into_iter().filter_map(|cluster| cluster.metadata.name).collect();
+        let advice = if others.is_empty() {
+            "see `kubectl get clusters -A`".into()
+        } else {
+            format!("it has {}", others.join(", "))
+        };
+        bail!("namespace {} has no Cluster {name}; {advice}", self.namespace)
+    }
+}
+
+/// A file that does not exist counts as empty, as it does for kubectl.
+fn read(path: &Path) -> Result<Kubeconfig> {
+    if !path.exists() {
+        return Ok(Kubeconfig::default());
+    }
+    Kubeconfig::read_from(path).map_err(|_| {
+        anyhow!("cannot read the kubeconfig {}; `kubectl config view` tells what is wrong", path.display())
+    })
+}
+
+/// The API server's own sentence, without the structure round it.
+pub fn plain(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) => anyhow!(status.message),
+        other => other.into(),
+    }
+}
+
+/// The field manager of the commands. It becomes `lastOperation.requestedBy`.
+pub fn field_manager() -> String {
+    let user = ["SUDO_USER", "USER", "LOGNAME"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok().filter(|user| !user.is_empty()));
+    format!("drover ({})", user.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw())))
+}

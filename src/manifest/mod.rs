@@ -1,0 +1,161 @@
+//! Reads manifests as people write them, and checks drover's own against the CRDs.
+
+mod lines;
+
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use drover_api::{GROUP, validate};
+use lines::Lines;
+use serde_json::Value;
+
+const LARGEST: u64 = 16 << 20;
+
+pub fn is_drovers(object: &Value) -> bool {
+    object["apiVersion"].as_str().is_some_and(|version| {
+        version.split('/').next().is_some_and(|group| group.contains("drover") || group == GROUP)
+    })
+}
+
+/// `Kind name`, as messages call an object.
+pub fn title(object: &Value) -> String {
+    let text = |value: &Value| value.as_str().unwrap_or("?").to_owned();
+    format!("{} {}", text(&object["kind"]), text(&object["metadata"]["name"]))
+}
+
+/// The objects in files, directories and `-`. An error lists every problem, each with its file and line.
+pub fn read(paths: &[PathBuf]) -> Result<Vec<Value>> {
+    let (mut objects, mut problems) = (Vec::new(), Vec::new());
+    for path in paths {
+        for file in files(path)? {
+            let name = if file == Path::new("-") { "standard input".into() } else { file.display().to_string() };
+            let text = text(&file).with_context(|| format!("cannot read {name}"))?;
+            parse(&name, &text, &mut objects, &mut problems)?;
+        }
+    }
+    ensure!(problems.is_empty(), "{}", problems.join("\n       "));
+    ensure!(
+        !objects.is_empty(),
+        "there are no objects in {}",
+        paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ")
+    );
+    Ok(objects)
+}
+
+fn files(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let mut files = path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    files.retain(|file| {
+        file.is_file()
+            && file.extension().is_some_and(|kind| ["yaml", "yml", "json"].iter().any(|known| kind == *known))
+    });
+    files.sort();
+    Ok(files)
+}
+
+fn text(path: &Path) -> Result<String> {
+    let input: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut text = String::new();
+    // PowerShell's `>` writes UTF-16, which its byte-order mark tells.
+    let mut decoded = encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(input)
+        .take(LARGEST + 1);
+    decoded.read_to_string(&mut text).context("it must be text, saved as UTF-8")?;
+    ensure!(text.len() as u64 <= LARGEST, "it is larger than {} MiB; split it", LARGEST >> 20);
+    Ok(text)
+}
+
+fn documents<T: serde::de::DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
+    // A snippet could show a Secret. The budget is sized for the largest file, and still stops aliases that multiply.
+    let budget = serde_saphyr::budget! { max_documents: 100_000, max_events: 20_000_000, max_nodes: 10_000_000, enforce_alias_anchor_ratio: false };
+    serde_saphyr::from_str_multiple_with_options(text, serde_saphyr::options! { with_snippet: false, budget: budget })
+}
+
+fn parse(file: &str, text: &str, objects: &mut Vec<Value>, problems: &mut Vec<String>) -> Result<()> {
+    let values = match documents::<Value>(text) {
+        Ok(values) => values,
+        Err(error) => {
+            bail!("{file}:{}: this is not valid YAML: {error}", error.location().map_or(1, |place| place.line()))
+        }
+    };
+    let lines = std::cell::LazyCell::new(|| documents::<serde_saphyr::Spanned<Lines>>(text).unwrap_or_default());
+    for (index, mut document) in values.into_iter().enumerate() {
+        drop_nulls(&mut document);
+        let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+        let items: Vec<_> = match document {
+            Value::Null => Vec::new(),
+            _ if is_list => {
+                let items = document["items"].as_array().into_iter().flatten().cloned();
+                items.enumerate().map(|(item, object)| (format!("items[{item}]."), object)).collect()
+            }
+            object => vec![(String::new(), object)],
+        };
+        for (prefix, mut object) in items {
+            for problem in check(&mut object) {
+                let field = format!("{prefix}{}", problem.split(':').next().unwrap_or_default());
+                let line = lines
+                    .get(index)
+                    .map_or(1, |document| document.value.find(&field).unwrap_or(document.referenced.line()));
+                let subject = if object["kind"].is_string() { format!("{}: ", title(&object)) } else { String::new() };
+                problems.push(format!("{file}:{line}: {subject}{problem}"));
+            }
+            objects.push(object);
+        }
+    }
+    Ok(())
+}
+
+/// A field with nothing after it means the same as no field.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+fn check(object: &mut Value) -> Vec<String> {
+    let (Some(api_version), Some(_)) = (object["apiVersion"].as_str(), object["kind"].as_str()) else {
+        return vec!["this is not a Kubernetes object; each document needs apiVersion, kind and metadata.name".into()];
+    };
+    if api_version.contains("cluster.x-k8s.io") {
+        return vec![format!(
+            "apiVersion: {api_version} is upstream Cluster API's; drover has kinds of its own, described in docs/api.md"
+        )];
+    }
+    if !object["metadata"]["name"].is_string() {
+        return vec!["metadata.name: is required, as text".into()];
+    }
+    strip_server_fields(object);
+    if is_drovers(object) { validate::problems(object) } else { Vec::new() }
+}
+
+/// What `kubectl get -o yaml` adds describes the stored object, and is no part of a request.
+fn strip_server_fields(object: &mut Value) {
+    let stored = [
+        "creationTimestamp",
+        "deletionGracePeriodSeconds",
+        "deletionTimestamp",
+        "generation",
+        "managedFields",
+        "resourceVersion",
+        "uid",
+    ];
+    object["metadata"]
+        .as_object_mut()
+        .into_iter()
+        .for_each(|metadata| metadata.retain(|field, _| !stored.contains(&field.as_str())));
+    object.as_object_mut().map(|fields| fields.remove("status"));
+}

@@ -1,0 +1,117 @@
+//! Talks to the person: progress, questions and tables.
+
+use std::{
+    io::{IsTerminal, Write},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::cli::WrongCall;
+
+/// Where there is no terminal, a message that keeps changing is repeated at most this often.
+const PLAIN_PACE: Duration = Duration::from_secs(2);
+
+/// One piece of long work: a spinner on a terminal, and plain lines elsewhere.
+pub struct Progress {
+    bar: Option<ProgressBar>,
+    began: Instant,
+    shown: (String, Instant),
+}
+
+impl Progress {
+    pub fn start(message: impl Into<String>) -> Self {
+        let (message, began) = (message.into(), Instant::now());
+        let bar = std::io::stderr().is_terminal().then(|| {
+            let style = ProgressStyle::with_template("{spinner} {elapsed:>3} {wide_msg}")
+                .unwrap_or_else(|_| ProgressStyle::default_spinner());
+            let bar = ProgressBar::new_spinner().with_style(style).with_message(message.clone());
+            bar.enable_steady_tick(Duration::from_millis(100));
+            bar
+        });
+        if bar.is_none() {
+            eprintln!("{message}");
+        }
+        Self { bar, began, shown: (message, began) }
+    }
+
+    /// Shows `message` while `work` runs.
+    pub async fn during<T>(message: impl Into<String>, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let progress = Self::start(message);
+        let result = work.await?;
+        if progress.bar.is_some() {
+            progress.done(&progress.shown.0);
+        }
+        Ok(result)
+    }
+
+    pub fn update(&mut self, message: String) {
+        match &self.bar {
+            Some(bar) => bar.set_message(message),
+            None if message != self.shown.0 && self.shown.1.elapsed() >= PLAIN_PACE => {
+                eprintln!("  {message}");
+                self.shown = (message, Instant::now());
+            }
+            None => {}
+        }
+    }
+
+    /// Leaves a line that says what has been reached.
+    pub fn done(&self, what: &str) {
+        let line = format!("✓ {what} ({:.1}s)", self.began.elapsed().as_secs_f32());
+        match &self.bar {
+            Some(bar) => bar.println(line),
+            None => eprintln!("{line}"),
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}
+
+/// Fails unless the person agrees.
+pub fn confirm(question: &str) -> Result<()> {
+    eprint!("{question} [y/N] ");
+    let mut answer = String::new();
+    if std::io::stdin().read_line(&mut answer)? == 0 {
+        eprintln!();
+        bail!(WrongCall("nobody answered, so nothing was changed; pass --yes to go on without asking".into()));
+    }
+    if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+        bail!("nothing was changed");
+    }
+    Ok(())
+}
+
+/// Prints a result. Unlike `println!`, it does not panic if the reader has gone.
+pub fn print(text: &str) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?)
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&serde_json::to_string_pretty(value)?)
+}
+
+/// Columns as kubectl lays them out.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .enumerate()
+            .map(|(column, (cell, width))| if column + 1 == N { cell.clone() } else { format!("{cell:width$}") });
+        cells.collect::<Vec<_>>().join("   ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
