@@ -23,7 +23,7 @@ spec:
   validations:
   - expression: size(variables.unreadable) == 0
     reason: Forbidden
-    messageExpression: "'you may not read Secret ' + variables.unreadable[0] + ', so you may not name it; ask for the right to get it'"
+    messageExpression: "'you may not read Secret ' + variables.named.join(' or ') + ', so you may not name it; ask for the right to get it'"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -28,8 +28,8 @@ pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOp
     }
     let control_plane = machines.iter().filter(|machine| machine.is_control_plane()).count();
     let rest = match cluster.spec.existing {
-        Some(_) => "The control plane was made elsewhere, and stays.".into(),
-        None => format!("So do {} and all the cluster's data.", count(control_plane, "control plane Machine")),
+        Some(_) => "The control plane was made elsewhere, and stays.".to_owned(),
+        None => "So do its control plane and all its data.".to_owned(),
     };
     let (workers, provider) = (count(machines.len() - control_plane, "worker"), cluster.spec.provider.name());
     eprintln!("Cluster {}/{name} on {provider} goes, with {workers}. {rest}", management.namespace);

@@ -49,7 +49,7 @@ pub async fn run(target: &Target, options: ManagerOptions) -> Result<()> {
     }
     let management = Management::require(target).await?;
     let controllers = drover_controllers::run(management.client, Arc::new(granted), target.namespace.clone());
-    until_stopped(async { Ok(controllers.await) }).await
+    until_stopped(futures::FutureExt::map(controllers, Ok)).await
 }
 
 pub async fn run_sim(target: &Target, options: SimOptions) -> Result<()> {

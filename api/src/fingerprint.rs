@@ -87,6 +87,6 @@ mod tests {
                 "preCommands": ["c"], "postCommands": ["d"], "kubeletArgs": {"max-pods": "64"},
             },
         });
-        assert_eq!(checksum(spec), "PINME");
+        assert_eq!(checksum(spec), "x4q5jwkdvtpjh2rx");
     }
 }

@@ -46,7 +46,7 @@ mod tests {
 
     #[test]
     fn digests_never_change_since_stored_objects_hold_them() {
-        assert_eq!(digest(&["default", "demo"], 12), "PINME");
+        assert_eq!(digest(&["default", "demo"], 12), "mmkpj5wnzcxn");
         assert_ne!(digest(&["ab", "c"], 12), digest(&["a", "bc"], 12));
     }
 

@@ -186,7 +186,10 @@ fn unpack(archive: &[u8], programs: &[&str], into: &Path) -> Result<()> {
             entry.unpack(into.join(program))?;
         }
     }
-    programs.iter().try_for_each(|program| Ok(ensure!(into.join(program).exists(), "the archive has no {program}")))
+    match programs.iter().find(|program| !into.join(program).exists()) {
+        Some(program) => bail!("the archive has no {program}"),
+        None => Ok(()),
+    }
 }
 
 fn install(path: &Path, program: &[u8]) -> Result<()> {

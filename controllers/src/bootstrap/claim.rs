@@ -53,8 +53,15 @@ pub async fn fetch_authorities(url: &str, token: &Token, certificate_key: &str) 
     })
 }
 
+/// Deletes the uploaded CAs, and the token that kubeadm makes to own them.
 pub async fn delete_upload(workload: &Client) -> Result<()> {
-    api_opt(system_secrets(workload).delete(UPLOAD, &DeleteParams::default())).await.map(drop)
+    let secrets = system_secrets(workload);
+    let Some(upload) = api_opt(secrets.get_metadata(UPLOAD)).await? else { return Ok(()) };
+    let owners = upload.metadata.owner_references.into_iter().flatten().map(|owner| owner.name);
+    for name in owners.filter(|name| name.starts_with("bootstrap-token-")).chain([UPLOAD.into()]) {
+        api_opt(secrets.delete(&name, &DeleteParams::default())).await?;
+    }
+    Ok(())
 }
 
 /// The signature is a JWS with its payload left out: HMAC-SHA256, keyed with the token's secret.

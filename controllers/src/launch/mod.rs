@@ -125,7 +125,10 @@ impl Launcher<'_> {
     async fn act(&self, action: Action) -> Result<()> {
         let (launch, result) = match action {
             Action::Store { machines, placement } => return self.store(&machines, placement).await,
-            Action::End(launch, ids) => return Ok(self.end(&launch, ids)),
+            Action::End(launch, ids) => {
+                self.end(&launch, ids);
+                return Ok(());
+            }
             Action::Send(launch) => (launch.clone(), self.send(&launch).await),
             Action::ExtendToken(launch) => (launch.clone(), self.extend_token(&launch).await),
             Action::Retire(launch) => (launch.clone(), self.retire(&launch).await),
@@ -148,7 +151,10 @@ impl Launcher<'_> {
     async fn store(&self, machines: &[Arc<Machine>], placement: Placement) -> Result<()> {
         let members: Vec<_> = machines.iter().map(|machine| Member::of(machine)).collect();
         let frozen = match self.freeze(&machines[0], members.clone(), placement) {
-            Err(Error::Provider(error)) => return Ok(self.reject(&members, &error)),
+            Err(Error::Provider(error)) => {
+                self.reject(&members, &error);
+                return Ok(());
+            }
             other => other?,
         };
         let secret = frozen.secret(&self.cluster.metadata, &self.cluster.record().id);
@@ -199,7 +205,9 @@ impl Launcher<'_> {
             if launch.frozen.certificate_key.is_none() && now > extended + bootstrap::token::LIFETIME / 3 {
                 // A launch that may have VMs must be settled even if they cannot join.
                 if let (Err(error), true) = (self.extend_token(launch).await, unsent) {
-                    return Err(drover_provider::Error::unavailable(format!("cannot give the cluster a join token: {error}")));
+                    return Err(drover_provider::Error::unavailable(format!(
+                        "cannot give the cluster a join token: {error}"
+                    )));
                 }
             }
             let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster).await?;

@@ -1,1 +1,140 @@
+use std::sync::Arc;
 
+use drover_api::{Fingerprint, Machine, MachineRecord, Phase, Timestamp, keys, to_json};
+use drover_provider::VmState;
+use serde_json::{Value, json};
+
+use super::plan::{Action, NodeView, Observed, plan};
+use crate::{
+    bootstrap::merge,
+    launch::Slot,
+    site::ClusterView,
+    vms::{Sighting, Want},
+    workload::Node,
+};
+
+/// A Ready worker in a cluster that answers, which each case changes a little.
+pub struct Case {
+    pub machine: Value,
+    pub cluster: ClusterView,
+    pub launch: Option<Slot>,
+    pub vm: Option<VmState>,
+    pub node: NodeView,
+}
+
+pub fn healthy() -> Case {
+    let spec = json!({"clusterName": "c", "version": "v1.34.3", "providerID": "sim://a"});
+    let record = MachineRecord {
+        machine: "m".into(),
+        launched_at: Timestamp::UNIX_EPOCH,
+        vm_type: "t".into(),
+        image_id: "i".into(),
+        zone: None,
+        applied: Fingerprint::of(&serde_json::from_value(spec.clone()).unwrap()),
+    };
+    let metadata = json!({
+        "name": "m",
+        "finalizers": [keys::FINALIZER],
+        "labels": {keys::CLUSTER_LABEL: "c"},
+        "annotations": {keys::RECORD: to_json(&record).to_string()},
+    });
+    let version = Some(drover_api::Version::DEFAULT);
+    let cluster = ClusterView { provisioned: true, initialized: true, version, ..ClusterView::default() };
+    Case { machine: json!({"metadata": metadata, "spec": spec}), cluster, launch: None, vm: None, node: node(true) }
+}
+
+fn node(is_ready: bool) -> NodeView {
+    NodeView::Present(Arc::new(Node { is_ready, ..Node::default() }))
+}
+
+impl Case {
+    pub fn with(mut self, fields: Value) -> Self {
+        merge(&mut self.machine, &fields);
+        self
+    }
+
+    pub fn deleted(self) -> Self {
+        self.with(json!({"metadata": {"deletionTimestamp": Timestamp::UNIX_EPOCH}}))
+    }
+
+    fn unbound(self) -> Self {
+        Self { node: NodeView::Absent, ..self.with(json!({"spec": {"providerID": null}})) }
+    }
+
+    fn control_plane(self) -> Self {
+        self.with(json!({"spec": {"role": "ControlPlane"}}))
+    }
+
+    fn in_cluster(mut self, edit: impl FnOnce(&mut ClusterView)) -> Self {
+        edit(&mut self.cluster);
+        self
+    }
+
+    /// What the plan does, or else the phase and the reason that it reports.
+    pub fn outcome(self) -> String {
+        let machine: Machine = serde_json::from_value(self.machine).unwrap();
+        let vm = Sighting { state: self.vm, error: None };
+        let (cluster, launch, node) = (Some(self.cluster), self.launch, self.node);
+        let plan =
+            plan(&Observed { machine: &machine, record: machine.record(), cluster, launch, trouble: None, vm, node });
+        match (plan.action, plan.vm, plan.report) {
+            (Some(Action::Release), ..) => "release".into(),
+            (Some(action), ..) => format!("{action:?}").split('(').next().unwrap().into(),
+            (_, Some(Want::Terminate), _) => "terminate".into(),
+            (_, _, Some(report)) if report.phase == Phase::Ready => report.verdict.reason,
+            (_, _, Some(report)) => format!("{:?} {}", report.phase, report.verdict.reason),
+            (_, _, None) => "nothing".into(),
+        }
+    }
+}
+
+#[test]
+fn a_machine_takes_the_right_next_step() {
+    let gone = Some(VmState::Terminated);
+    let launched = || {
+        Some(Slot::Launched(
+            "sim://a".into(),
+            Box::new(serde_json::from_value::<Machine>(healthy().machine).unwrap().record().unwrap()),
+        ))
+    };
+    let cases = [
+        (healthy(), "Ready"),
+        (Case { node: node(false), ..healthy() }, "Unhealthy NodeNotReady"),
+        (Case { node: node(false), launch: launched(), ..healthy() }, "Joining Joining"),
+        (Case { node: NodeView::Absent, ..healthy() }, "Unhealthy NodeMissing"),
+        (Case { node: NodeView::Unreachable, ..healthy() }, "Unknown ClusterUnreachable"),
+        (Case { node: NodeView::NotKnownYet, ..healthy() }, "nothing"),
+        (Case { vm: gone, ..healthy() }, "DeleteNode"),
+        (Case { vm: gone, node: NodeView::Absent, ..healthy() }, "Failed VmGone"),
+        (healthy().with(json!({"status": {"state": "Failed"}})), "Failed VmGone"),
+        (healthy().unbound(), "Provisioning Provisioning"),
+        (Case { launch: launched(), ..healthy().unbound() }, "Bind"),
+        (healthy().unbound().with(json!({"spec": {"version": "v1.35.0"}})), "Waiting VersionSkew"),
+        (healthy().unbound().control_plane(), "Waiting ControlPlaneLost"),
+        (
+            healthy().unbound().control_plane().in_cluster(|cluster| cluster.control_plane = Some("other".into())),
+            "Waiting ControlPlaneExists",
+        ),
+        (healthy().unbound().deleted(), "release"),
+        (Case { launch: Some(Slot::Pending), ..healthy().unbound().deleted() }, "Deleting Deleting"),
+        (Case { launch: launched(), ..healthy().unbound().deleted() }, "Bind"),
+        (Case { node: NodeView::Absent, ..healthy().deleted() }, "terminate"),
+        (Case { vm: gone, ..healthy().deleted() }, "DeleteNode"),
+        (Case { vm: gone, node: NodeView::Absent, ..healthy().deleted() }, "release"),
+        (Case { vm: gone, node: NodeView::Unreachable, ..healthy().deleted() }, "Deleting ClusterUnreachable"),
+        (healthy().control_plane().deleted(), "Deleting LastControlPlaneMachine"),
+        (healthy().control_plane().deleted().in_cluster(|cluster| cluster.initialized = false), "terminate"),
+        (healthy().control_plane().deleted().in_cluster(|cluster| cluster.deleting = true), "terminate"),
+        (
+            healthy()
+                .control_plane()
+                .deleted()
+                .in_cluster(|cluster| (cluster.deleting, cluster.has_workers) = (true, true)),
+            "Deleting Deleting",
+        ),
+        (healthy().deleted().in_cluster(|cluster| cluster.paused = true), "nothing"),
+    ];
+    for (index, (case, wanted)) in cases.into_iter().enumerate() {
+        assert_eq!(case.outcome(), wanted, "case {index}");
+    }
+}

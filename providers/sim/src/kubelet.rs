@@ -98,7 +98,7 @@ impl Kubelets {
     }
 
     async fn run_pods(self: Arc<Self>) {
-        let bound = watcher::Config::default().fields("spec.nodeName!=");
+        let bound = watcher::Config::default().fields("spec.nodeName!=").timeout(60);
         let pods = watcher(Api::<Pod>::all(self.client.clone()), bound).default_backoff().applied_objects();
         let kubelets = &self;
         pods.for_each_concurrent(CONNECTIONS, |pod| async move {

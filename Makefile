@@ -1,0 +1,31 @@
+DROVER := $(or $(CARGO_TARGET_DIR),target)/release/drover
+export PATH := $(PATH):$(HOME)/.cargo/bin
+
+.PHONY: demo test lint generate setup
+
+## Installs what is missing, builds drover, creates a cluster of real nodes on this host, and scales it.
+demo: setup
+	cargo build --locked --release
+	$(DROVER) create cluster demo --embedded --worker-machine-count 2
+	$(DROVER) kubectl --embedded -- scale machinedeployment demo-workers --replicas 3
+	$(DROVER) kubectl --embedded -- wait machinedeployment/demo-workers --for 'jsonpath={.status.readyReplicas}=3' --timeout 5m
+	umask 077 && $(DROVER) get kubeconfig demo --embedded >demo.kubeconfig
+	$(DROVER) kubectl -- --kubeconfig demo.kubeconfig get nodes
+	@echo; echo "To remove it all: $(DROVER) delete cluster demo && $(DROVER) stop"
+
+## Installs what is missing, and runs the tests.
+test: setup
+	cargo test --locked
+
+lint:
+	scripts/setup lint
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- --deny warnings
+	shellcheck .ci/run scripts/* $$(git ls-files '*.sh')
+
+## Rewrites the files that are generated from the code.
+generate:
+	DROVER_GENERATE=1 cargo test --test it generated
+
+setup:
+	scripts/setup

@@ -1,0 +1,472 @@
+# Generated from api/ by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: machinedeployments.cluster.drover.dev
+spec:
+  group: cluster.drover.dev
+  names:
+    categories:
+    - drover
+    kind: MachineDeployment
+    plural: machinedeployments
+    shortNames:
+    - md
+    singular: machinedeployment
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.clusterName
+      name: Cluster
+      type: string
+    - jsonPath: .spec.replicas
+      name: Desired
+      type: integer
+    - jsonPath: .status.replicas
+      name: Current
+      type: integer
+    - jsonPath: .status.readyReplicas
+      name: Ready
+      type: integer
+    - jsonPath: .status.upToDateReplicas
+      name: Up-to-date
+      type: integer
+    - jsonPath: .status.availableReplicas
+      name: Available
+      type: integer
+    - jsonPath: .spec.template.spec.version
+      name: Version
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Status
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A number of like Machines that follow a template.
+        properties:
+          spec:
+            description: The Machines that are wanted.
+            properties:
+              clusterName:
+                description: The Cluster in this namespace that the Machines join. It cannot change.
+                maxLength: 63
+                minLength: 1
+                type: string
+                x-kubernetes-validations:
+                - message: is not the name of a Cluster; use lower-case letters, digits and -
+                  messageExpression: "'\"' + self + '\" is not the name of a Cluster; use lower-case letters, digits and -'"
+                  rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                - message: cannot change; create a new object
+                  rule: self == oldSelf
+              deletion:
+                description: Which Machines a scale-down takes.
+                properties:
+                  order:
+                    description: "Newest or Oldest first, after marked, failed and unready Machines, keeping the zones even. Default: Newest."
+                    enum:
+                    - Newest
+                    - Oldest
+                    type: string
+                type: object
+              failureDomains:
+                description: "Zones to spread new Machines over evenly. Default: the provider's choice."
+                items:
+                  maxLength: 63
+                  minLength: 1
+                  type: string
+                  x-kubernetes-validations:
+                  - message: is not the name of a zone, such as eu-west-1a
+                    messageExpression: "'\"' + self + '\" is not the name of a zone, such as eu-west-1a'"
+                    rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$')
+                maxItems: 32
+                type: array
+                x-kubernetes-list-type: set
+              minReady:
+                description: "How long a Machine must be Ready before it counts as available. Default: 0s."
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - messageExpression: "'\"' + self + '\" is not a duration; write it as 90s, 15m or 1h30m'"
+                  rule: >-
+                    self != '' &&
+                    self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+              replicas:
+                description: >-
+                  How many Machines to keep. If it is left out, the manager writes back the last
+                  count, at first 1.
+                format: int32
+                maximum: 20000.0
+                minimum: 0.0
+                type: integer
+              selector:
+                description: >-
+                  Labels that find the pool's Machines. The manager fills it in, and puts these
+                  labels on each Machine.
+                properties:
+                  matchLabels:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: is not a label value; use letters and digits, with - _ or . between them
+                        messageExpression: "'\"' + self + '\" is not a label value; use letters and digits, with - _ or . between them'"
+                        rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$')
+                    description: The labels and their values.
+                    maxProperties: 64
+                    type: object
+                    x-kubernetes-validations:
+                    - message: >-
+                        a key is not valid; use letters and digits, with - _ or . between them, at most
+                        63 after an optional prefix, as in example.com/tier
+                      rule: >-
+                        self.all(key,
+                        key.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                type: object
+              template:
+                description: What each Machine is made from.
+                properties:
+                  metadata:
+                    description: Labels and annotations of each Machine.
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations of the Machine object.
+                        maxProperties: 64
+                        type: object
+                        x-kubernetes-validations:
+                        - message: >-
+                            a key is not valid; use letters and digits, with - _ or . between them, at most
+                            63 after an optional prefix, as in example.com/tier
+                          rule: >-
+                            self.all(key,
+                            key.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                      labels:
+                        additionalProperties:
+                          maxLength: 63
+                          type: string
+                          x-kubernetes-validations:
+                          - message: is not a label value; use letters and digits, with - _ or . between them
+                            messageExpression: "'\"' + self + '\" is not a label value; use letters and digits, with - _ or . between them'"
+                            rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$')
+                        description: Labels of the Machine object. Those of its Node are in `spec.node`.
+                        maxProperties: 64
+                        type: object
+                        x-kubernetes-validations:
+                        - message: >-
+                            a key is not valid; use letters and digits, with - _ or . between them, at most
+                            63 after an optional prefix, as in example.com/tier
+                          rule: >-
+                            self.all(key,
+                            key.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                    type: object
+                  spec:
+                    description: The spec of each Machine.
+                    properties:
+                      bootstrap:
+                        description: How the VM becomes a Node.
+                        properties:
+                          files:
+                            description: >-
+                              Files to write before any command runs. Whoever can read the VM's user data can
+                              read them.
+                            items:
+                              properties:
+                                content:
+                                  description: The file's text.
+                                  maxLength: 131072
+                                  type: string
+                                path:
+                                  description: The absolute path. Missing directories are made.
+                                  maxLength: 1024
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: is not the absolute path of a file, such as /etc/motd
+                                    messageExpression: "'\"' + self + '\" is not the absolute path of a file, such as /etc/motd'"
+                                    rule: self.matches('^/[^[:cntrl:]]*[^/[:cntrl:]]$')
+                                permissions:
+                                  description: "The mode in octal, in quotes. Default: \"0644\"."
+                                  maxLength: 4
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: is not an octal mode, such as 0644
+                                    messageExpression: "'\"' + self + '\" is not an octal mode, such as 0644'"
+                                    rule: self.matches('^[0-7]{3,4}$')
+                              required:
+                              - content
+                              - path
+                              type: object
+                            maxItems: 64
+                            type: array
+                          kubeletArgs:
+                            additionalProperties:
+                              maxLength: 1024
+                              type: string
+                              x-kubernetes-validations:
+                              - message: cannot reach the kubelet; remove spaces, quotes and backslashes
+                                messageExpression: "'\"' + self + '\" cannot reach the kubelet; remove spaces, quotes and backslashes'"
+                                rule: self.matches('^[^[:space:][:cntrl:]\\x22\\x27\\x5c]*$')
+                            description: "Flags of the kubelet, without their dashes, such as `max-pods: \"64\"`."
+                            maxProperties: 64
+                            type: object
+                            x-kubernetes-validations:
+                            - message: write each flag without its dashes, as in max-pods
+                              rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
+                            - message: drover sets provider-id itself; remove it
+                              rule: "!('provider-id' in self)"
+                          postCommands:
+                            description: Shell commands to run as root after kubeadm.
+                            items:
+                              maxLength: 16384
+                              type: string
+                            maxItems: 64
+                            type: array
+                          preCommands:
+                            description: >-
+                              Shell commands to run as root before Kubernetes is installed. One that fails
+                              stops the boot.
+                            items:
+                              maxLength: 16384
+                              type: string
+                            maxItems: 64
+                            type: array
+                        type: object
+                      node:
+                        description: What drover keeps on the Node.
+                        properties:
+                          labels:
+                            additionalProperties:
+                              maxLength: 63
+                              type: string
+                              x-kubernetes-validations:
+                              - message: is not a label value; use letters and digits, with - _ or . between them
+                                messageExpression: "'\"' + self + '\" is not a label value; use letters and digits, with - _ or . between them'"
+                                rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$')
+                            description: Labels of the Node. Labels that others put there are left alone.
+                            maxProperties: 64
+                            type: object
+                            x-kubernetes-validations:
+                            - message: >-
+                                a key is not valid; use letters and digits, with - _ or . between them, at most
+                                63 after an optional prefix, as in example.com/tier
+                              rule: >-
+                                self.all(key,
+                                key.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                          taints:
+                            description: >-
+                              Taints of the Node, there from the moment that it registers. Taints that others
+                              put there are left alone.
+                            items:
+                              properties:
+                                effect:
+                                  description: NoSchedule, PreferNoSchedule or NoExecute.
+                                  enum:
+                                  - NoSchedule
+                                  - PreferNoSchedule
+                                  - NoExecute
+                                  type: string
+                                key:
+                                  description: The taint's key, such as example.com/gpu.
+                                  maxLength: 317
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: >-
+                                      is not a taint key; use letters and digits, with - _ or . between them, as in
+                                      example.com/gpu
+                                    messageExpression: "'\"' + self + '\" is not a taint key; use letters and digits, with - _ or . between them, as in example.com/gpu'"
+                                    rule: >-
+                                      self.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
+                                value:
+                                  description: The taint's value.
+                                  maxLength: 63
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: is not a taint value; use letters and digits, with - _ or . between them
+                                    messageExpression: "'\"' + self + '\" is not a taint value; use letters and digits, with - _ or . between them'"
+                                    rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$')
+                              required:
+                              - effect
+                              - key
+                              type: object
+                            maxItems: 32
+                            type: array
+                            x-kubernetes-list-map-keys:
+                            - key
+                            - effect
+                            x-kubernetes-list-type: map
+                        type: object
+                      role:
+                        description: "Worker or ControlPlane. Default: Worker. It cannot change."
+                        enum:
+                        - Worker
+                        - ControlPlane
+                        type: string
+                      version:
+                        description: The Kubernetes version, such as v1.34.3.
+                        maxLength: 64
+                        type: string
+                        x-kubernetes-validations:
+                        - message: is not a Kubernetes version; write all three numbers, as in v1.34.3
+                          messageExpression: "'\"' + self + '\" is not a Kubernetes version; write all three numbers, as in v1.34.3'"
+                          rule: >-
+                            self.matches('^v?1[.](0|[1-9][0-9]{0,2})[.](0|[1-9][0-9]{0,2})([+][-0-9A-Za-z.]+)?$')
+                      vm:
+                        description: The VM to launch.
+                        properties:
+                          capacity:
+                            description: "OnDemand, Spot, or PreferSpot, which takes on-demand capacity when there is no spot. Default: OnDemand."
+                            enum:
+                            - OnDemand
+                            - Spot
+                            - PreferSpot
+                            type: string
+                          diskGiB:
+                            description: "The size of the boot disk in GiB. Default: the provider's choice."
+                            format: int32
+                            maximum: 65536.0
+                            minimum: 1.0
+                            type: integer
+                          image:
+                            description: "The boot image. Default: the provider's stock image."
+                            properties:
+                              id:
+                                description: The image's id. Set this or `name`.
+                                maxLength: 512
+                                minLength: 1
+                                type: string
+                              name:
+                                description: The image's name. Set this or `id`.
+                                maxLength: 255
+                                minLength: 1
+                                type: string
+                            type: object
+                            x-kubernetes-validations:
+                            - message: "set exactly one of: id, name"
+                              rule: "(has(self.id) ? 1 : 0) + (has(self.name) ? 1 : 0) == 1"
+                          types:
+                            description: "Instance types in order of preference; the first that has capacity is used. Default: the provider's choice."
+                            items:
+                              maxLength: 63
+                              minLength: 1
+                              type: string
+                            maxItems: 32
+                            type: array
+                        type: object
+                    required:
+                    - version
+                    type: object
+                    x-kubernetes-validations:
+                    - message: role cannot change; create a new object
+                      rule: >-
+                        (has(self.role) && self.role == 'ControlPlane') == (has(oldSelf.role) &&
+                        oldSelf.role == 'ControlPlane')
+                    - message: a control plane cannot run on spot capacity; remove vm.capacity
+                      rule: "!(has(self.role) && self.role == 'ControlPlane') || !has(self.vm) || !has(self.vm.capacity) || self.vm.capacity == 'OnDemand'"
+                    - message: a control plane's version must be v1.31.0 or later
+                      rule: "!(has(self.role) && self.role == 'ControlPlane') || !self.version.matches('^v?1[.]([12]?[0-9]|30)[.]')"
+                required:
+                - spec
+                type: object
+            required:
+            - clusterName
+            - template
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .replicas
+              message: a control plane has one Machine; set replicas to 1
+              rule: "!has(self.template.spec.role) || self.template.spec.role != 'ControlPlane' || !has(self.replicas) || self.replicas == 1"
+          status:
+            description: What drover last saw of the Machines.
+            properties:
+              availableReplicas:
+                description: Machines that have been Ready for `minReady`.
+                format: int32
+                minimum: 0.0
+                type: integer
+              conditions:
+                description: >-
+                  Ready means that exactly the wanted Machines exist, all available and up to
+                  date.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: What blocks, and the next step.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the object that this describes.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: Ready, Reconciling (drover is working on it) or Stalled (a person must act).
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                description: The generation that this status describes.
+                format: int64
+                type: integer
+              readyReplicas:
+                description: Machines that are Ready.
+                format: int32
+                minimum: 0.0
+                type: integer
+              replicas:
+                description: Machines that exist, those being deleted included.
+                format: int32
+                minimum: 0.0
+                type: integer
+              selector:
+                description: The selector, as `kubectl get -l` takes it.
+                type: string
+              upToDateReplicas:
+                description: Machines that have all that the template asks for.
+                format: int32
+                minimum: 0.0
+                type: integer
+            type: object
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - message: metadata.name is too long; use at most 63 characters
+          rule: size(self.metadata.name) <= 63
+    selectableFields:
+    - jsonPath: .spec.clusterName
+    served: true
+    storage: true
+    subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+      status: {}

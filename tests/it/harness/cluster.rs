@@ -1,0 +1,128 @@
+//! One API server: changed through kubectl, and read directly, which is quicker.
+
+use std::{path::PathBuf, process::Command};
+
+use kube::config::Kubeconfig;
+use serde_json::{Value, json};
+
+use super::{Home, Ran, block_on, condition, run, until};
+
+pub struct Kube {
+    pub kubeconfig: PathBuf,
+    pub client: kube::Client,
+    cache: PathBuf,
+}
+
+impl Kube {
+    pub fn open(home: &Home, file: &str) -> Self {
+        let kubeconfig = home.path(file);
+        let client = block_on(async { Kubeconfig::read_from(&kubeconfig).unwrap().try_into().unwrap() });
+        Self { kubeconfig, client, cache: home.path("kube-cache") }
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_drover"));
+        command
+            .env("DROVER_HOME", self.cache.join("no-home"))
+            .env("KUBECONFIG", &self.kubeconfig)
+            .env("KUBECACHEDIR", &self.cache);
+        command.args(["kubectl", "--"]).args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn kubectl(&self, arguments: &str) -> Ran {
+        run(&mut self.command(arguments), "")
+    }
+
+    pub fn try_apply(&self, objects: &[Value]) -> Ran {
+        run(&mut self.command("apply -f -"), &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string())
+    }
+
+    #[track_caller]
+    pub fn apply(&self, objects: &[Value]) {
+        self.try_apply(objects).ok();
+    }
+
+    pub fn try_patch(&self, object: &str, patch: Value) -> Ran {
+        run(self.command(&format!("patch {object} --type merge --patch")).arg(patch.to_string()), "")
+    }
+
+    #[track_caller]
+    pub fn patch(&self, object: &str, patch: Value) {
+        self.try_patch(object, patch).ok();
+    }
+
+    pub fn request(&self, method: &str, path: &str, body: Value) -> kube::Result<String> {
+        let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
+        let request =
+            axum::http::Request::builder().method(method).uri(url(path)).header("content-type", kind).body(body);
+        block_on(self.client.request_text(request.unwrap()))
+    }
+
+    /// An object such as `machines/a` in the default namespace, or null.
+    pub fn get(&self, path: &str) -> Value {
+        self.request("GET", path, Value::Null).map_or(Value::Null, |text| serde_json::from_str(&text).unwrap())
+    }
+
+    #[track_caller]
+    pub fn list(&self, path: &str) -> Vec<Value> {
+        let mut list: Value = serde_json::from_str(&self.request("GET", path, Value::Null).unwrap()).unwrap();
+        serde_json::from_value(list["items"].take()).unwrap()
+    }
+
+    /// Waits until a condition holds for the object's latest spec, and returns the object.
+    #[track_caller]
+    pub fn until(&self, path: &str, kind: &str) -> Value {
+        let holds = |object: &Value| {
+            let found = condition(object, kind);
+            found["status"] == "True" && found["observedGeneration"] == object["metadata"]["generation"]
+        };
+        let look = || {
+            let object = self.get(path);
+            json!({"status": object["status"], "metadata": {"generation": object["metadata"]["generation"]}})
+        };
+        until(&format!("{path} is {kind}"), look, holds);
+        self.get(path)
+    }
+
+    /// The message with which the object is stalled.
+    #[track_caller]
+    pub fn until_stalled(&self, path: &str) -> String {
+        let object = self.until(path, "Stalled");
+        let stalled = condition(&object, "Stalled");
+        format!("{}: {}", super::text(&stalled["reason"]), super::text(&stalled["message"]))
+    }
+
+    /// All the write requests that the API server has counted, refused ones too, but for Leases and Nodes.
+    pub fn writes(&self) -> u64 {
+        let metrics = self.request("GET", "/metrics", Value::Null).unwrap();
+        let is_write = |line: &&str| {
+            ["POST", "PUT", "PATCH", "APPLY", "DELETE"].iter().any(|verb| line.contains(&format!("verb=\"{verb}\"")))
+        };
+        let counted =
+            |line: &&str| !["leases", "nodes"].iter().any(|kind| line.contains(&format!("resource=\"{kind}\"")));
+        let lines =
+            metrics.lines().filter(|line| line.starts_with("apiserver_request_total")).filter(is_write).filter(counted);
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum()
+    }
+
+    /// Waits until nothing has been written for two seconds, and returns the count.
+    pub fn until_quiet(&self) -> u64 {
+        let two_counts = || {
+            let before = self.writes();
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            (before, self.writes())
+        };
+        until("the writes stop", two_counts, |(before, after)| before == after).0
+    }
+}
+
+fn url(path: &str) -> String {
+    match path.split(['/', '?']).next().unwrap() {
+        "" => path.into(),
+        "nodes" | "namespaces" => format!("/api/v1/{path}"),
+        "pods" | "secrets" | "events" | "configmaps" | "services" => format!("/api/v1/namespaces/default/{path}"),
+        _ => format!("/apis/{}/namespaces/default/{path}", drover_api::API_VERSION),
+    }
+}

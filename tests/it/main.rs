@@ -1,0 +1,12 @@
+//! End to end: the real binaries and kubectl, against a real API server.
+
+#![expect(clippy::unwrap_used, reason = "a test's helpers fail it by panicking")]
+
+mod admission;
+mod commands;
+mod generated;
+mod harness;
+mod machines;
+mod providers;
+mod real_nodes;
+mod resilience;

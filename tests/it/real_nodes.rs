@@ -1,0 +1,122 @@
+//! Real kubeadm clusters on provider local. These need root, or sudo without a password.
+
+use std::{
+    collections::BTreeSet,
+    process::Command,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use drover_provider_local::BUSYBOX;
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+/// One test's nodes at a time: they need the cores, and the host is compared before and after.
+pub fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// All that a sandbox could leave behind on the host.
+fn host_state(home: &Home) -> BTreeSet<String> {
+    let script = r#"
+        grep -F "$0" /proc/self/mounts; ip -o link; ip route; ls /run/netns
+        find /sys/fs/cgroup -type d -name 'drover-*'; grep -l drover- /proc/[0-9]*/cgroup
+        ls "$0/nodes" "$0/clusters" "$0/runc" | grep -v :
+        cd /proc/sys; grep . vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/keys/root_max* \
+            net/ipv4/ip_forward net/netfilter/nf_conntrack_max"#;
+    let listed = run(Command::new("sh").args(["-c", script]).arg(home.path("home/local")), "").stdout;
+    listed.lines().filter(|line| !line.is_empty()).map(String::from).collect()
+}
+
+pub fn pod(name: &str, node: &str, script: &str) -> Value {
+    let container = json!({"name": "main", "image": BUSYBOX, "command": ["sh", "-c", script]});
+    let spec = json!({"nodeName": node, "containers": [container], "terminationGracePeriodSeconds": 1});
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": name}}, "spec": spec})
+}
+
+pub fn ready_nodes(workload: &Kube) -> Vec<Value> {
+    let nodes = workload.get("nodes")["items"].as_array().cloned().unwrap_or_default();
+    nodes.into_iter().filter(|node| condition(node, "Ready")["status"] == "True").collect()
+}
+
+#[test]
+fn a_real_cluster_serves_survives_a_restart_and_leaves_nothing() {
+    let (_turn, home) = (take_turn(), Home::new());
+    let untouched = host_state(&home);
+    home.drover("create cluster demo --worker-machine-count 2").ok();
+    let (management, workload) = (home.kube(), home.workload("demo"));
+    assert_eq!(ready_nodes(&workload).len(), 3);
+    assert!(host_state(&home).len() > untouched.len() + 10, "the check can see the nodes");
+
+    management.kubectl("scale machinedeployment demo-workers --replicas 3").ok();
+    management.until("machinedeployments/demo-workers", "Ready");
+    let bootstrap = json!({
+        "files": [{"path": "/etc/demo/note", "content": "$(it's text)\n"}],
+        "preCommands": ["cat /etc/demo/note >/etc/demo/pre"],
+        "postCommands": ["cat /etc/demo/pre >/etc/demo/post"],
+        "kubeletArgs": {"max-pods": "64"},
+    });
+    management.apply(&[machine("solo", json!({"failureDomain": "east", "node": {"labels": {"node-role.kubernetes.io/web": ""}}, "bootstrap": bootstrap}))]);
+    let solo = text(&management.until("machines/solo", "Ready")["status"]["nodeRef"]["name"]).to_owned();
+    let node = workload.get(&format!("nodes/{solo}"));
+    assert_eq!(node["status"]["capacity"]["pods"], "64");
+    assert_eq!(
+        ["topology.kubernetes.io/zone", "node-role.kubernetes.io/web"].map(|key| &node["metadata"]["labels"][key]),
+        ["east", ""]
+    );
+    assert_eq!(ready_nodes(&workload).len(), 5);
+    until_eq(
+        "the tokens and the uploaded keys have gone",
+        || workload.list("/api/v1/namespaces/kube-system/secrets").len(),
+        0,
+    );
+
+    let other = management.list("machines?labelSelector=cluster.drover.dev/deployment-name%3Ddemo-workers").remove(0);
+    let volume = json!({"volumes": [{"name": "demo", "hostPath": {"path": "/etc/demo"}}]});
+    let mut server = merged(pod("web", &solo, "httpd -f -p 80 -h /demo"), json!({"spec": volume}));
+    server["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "demo", "mountPath": "/demo"}]);
+    workload.apply(&[server, pod("client", text(&other["status"]["nodeRef"]["name"]), "sleep 100000")]);
+    workload.kubectl("expose pod web --port 80").ok();
+    let fetch = || workload.kubectl("exec client -- wget -q -O - http://web.default.svc.cluster.local/post");
+    until("a pod reaches a Service on another node by its name", fetch, |ran| ran.stdout == "$(it's text)\n");
+
+    let identities =
+        |nodes: Vec<Value>| nodes.iter().map(|node| node["metadata"]["uid"].to_string()).collect::<Vec<_>>();
+    let before = identities(ready_nodes(&workload));
+    home.drover("stop").ok();
+    assert!(host_state(&home).difference(&untouched).all(|left| !left.contains('/')), "{:?}", host_state(&home));
+    home.drover("start").ok();
+    until("the same pods serve again", fetch, |ran| ran.stdout == "$(it's text)\n");
+    until_eq("the same Nodes are back", || identities(ready_nodes(&workload)), before);
+
+    management.kubectl("delete machine solo --timeout 120s").ok();
+    assert!(workload.get(&format!("nodes/{solo}")).is_null());
+    management.kubectl("delete machinedeployment demo-control-plane --wait=false").ok();
+    assert_says(&management.until_stalled("machinedeployments/demo-control-plane"), &["delete the Cluster"]);
+    let first = format!("machines/{}", name(&management.list("machines")[0]));
+    management.kubectl(&format!("delete {first} --wait=false")).ok();
+    assert_says(&management.until_stalled(&first), &["LastControlPlaneMachine"]);
+    management.until_quiet();
+    assert_eq!(ready_nodes(&workload).len(), 4);
+
+    home.drover("delete cluster demo --yes").ok();
+    assert_eq!(host_state(&home), untouched);
+    assert_eq!(management.kubectl("get drover,secrets -o name").ok(), "");
+}
+
+#[test]
+fn a_missing_prerequisite_is_named_with_its_cure() {
+    let home = Home::new();
+    let mut create = home.command("create cluster demo");
+    // With an empty PATH there is no sudo, and root needs none.
+    if rustix::process::geteuid().is_root() {
+        std::fs::set_permissions(home.path(""), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+        std::fs::copy(env!("CARGO_BIN_EXE_drover"), home.path("drover")).unwrap();
+        create = home.program("/bin/sh");
+        create.args(["-c", "./drover create cluster demo"]).env("DROVER_CACHE", home.path("cache"));
+        std::os::unix::process::CommandExt::uid(&mut create, 65534);
+    }
+    assert_says(&run(create.env("PATH", ""), "").failed(1), &["needs root", "sudo", "--provider sim"]);
+    assert!(!home.path("home").exists());
+}
