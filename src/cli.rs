@@ -46,6 +46,17 @@ pub enum Command {
     /// Delete a cluster and all its VMs
     #[command(subcommand)]
     Delete(Delete),
+    /// Show what applying manifests would do to which Machines, and why. It changes nothing
+    Plan {
+        /// Files, directories, or - for standard input
+        #[arg(long = "filename", short, num_args = 1.., required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Follow or steer a MachineDeployment's rollout
+    #[command(subcommand)]
+    Rollout(Rollout),
     /// Install or upgrade drover's API in the management cluster
     Init {
         /// Install no manager; you run `drover manager` yourself
@@ -171,6 +182,53 @@ pub struct DeleteOptions {
     /// How long to wait
     #[arg(long, default_value = "30m")]
     pub timeout: Span,
+}
+
+#[derive(Subcommand)]
+pub enum Rollout {
+    /// Wait for the rollout. The exit status is 0 if it finishes, and 1 if it stalls or time runs out
+    Status {
+        #[command(flatten)]
+        subject: Subject,
+        /// With false, show where it stands and return
+        #[arg(long, short, default_value_t = true, action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+        watch: bool,
+        /// How long to wait [default: for good]
+        #[arg(long)]
+        timeout: Option<Span>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// List the revisions
+    History {
+        #[command(flatten)]
+        subject: Subject,
+        /// Print this revision's template instead
+        #[arg(long, value_name = "N")]
+        revision: Option<u64>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Put an earlier revision's template back
+    Undo {
+        #[command(flatten)]
+        subject: Subject,
+        /// [default: the one before]
+        #[arg(long, value_name = "N")]
+        to_revision: Option<u64>,
+    },
+    /// Hold back changes to the template
+    Pause(Subject),
+    /// Go on with a paused rollout, or try a failed one again
+    Resume(Subject),
+    /// Give every Machine a new VM, within the budget
+    Restart(Subject),
+}
+
+#[derive(Args)]
+pub struct Subject {
+    #[arg(value_name = "machinedeployment/NAME", required = true, num_args = 1..=2)]
+    pub words: Vec<String>,
 }
 
 #[derive(Args)]

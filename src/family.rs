@@ -3,13 +3,13 @@
 use anyhow::Result;
 use drover_api::{Cluster, Condition, Machine, MachineDeployment, MachineSet, Verdict};
 use kube::{
-    Resource,
+    Api,
     api::ListParams,
-    core::{DeserializeGuard, NamespaceResourceScope, ObjectMeta},
+    core::{DeserializeGuard, ObjectMeta},
 };
 use serde::de::DeserializeOwned;
 
-use crate::management::{Management, plain};
+use crate::management::{Management, Namespaced, plain};
 
 pub struct Family {
     pub cluster: Cluster,
@@ -20,7 +20,7 @@ pub struct Family {
 
 impl Family {
     pub async fn load(management: &Management, name: &str) -> Result<Self> {
-        let cluster = management.cluster(name).await?;
+        let cluster = management.named(name).await?;
         let (deployments, sets, machines) =
             tokio::try_join!(members(management, name), members(management, name), members(management, name))?;
         Ok(Self { cluster, deployments, sets, machines })
@@ -28,30 +28,36 @@ impl Family {
 }
 
 /// The cluster's objects of one kind. Those that cannot be read are named on stderr.
-pub async fn members<K>(management: &Management, cluster: &str) -> Result<Vec<K>>
-where
-    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug,
-{
-    let mut page = ListParams::default().fields(&format!("spec.clusterName={cluster}")).limit(2000);
+pub async fn members<K: Namespaced>(management: &Management, cluster: &str) -> Result<Vec<K>> {
     let mut found = Vec::new();
-    loop {
-        let list = management.api::<DeserializeGuard<K>>().list(&page).await.map_err(plain)?;
-        for object in list.items {
-            match object.0 {
-                Ok(mut object) => {
-                    object.meta_mut().managed_fields = None;
-                    found.push(object);
-                }
-                Err(error) => eprintln!(
-                    "warning: {} {} cannot be read: {error}",
-                    K::kind(&()),
-                    error.metadata.name.as_deref().unwrap_or_default()
-                ),
-            }
+    let keep = |object: DeserializeGuard<K>| match object.0 {
+        Ok(mut object) => {
+            object.meta_mut().managed_fields = None;
+            found.push(object);
         }
+        Err(error) => eprintln!(
+            "warning: {} {} cannot be read: {error}",
+            K::kind(&()),
+            error.metadata.name.as_deref().unwrap_or_default()
+        ),
+    };
+    list_all(&management.api(), ListParams::default().fields(&format!("spec.clusterName={cluster}")), keep).await?;
+    Ok(found)
+}
+
+/// Hands over each object, a page at a time, so that a large list is never held whole.
+pub async fn list_all<K: Clone + DeserializeOwned + std::fmt::Debug>(
+    api: &Api<K>,
+    filter: ListParams,
+    mut each: impl FnMut(K),
+) -> Result<()> {
+    let mut page = filter.limit(1000);
+    loop {
+        let list = api.list(&page).await.map_err(plain)?;
+        list.items.into_iter().for_each(&mut each);
         page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
         if page.continue_token.is_none() {
-            return Ok(found);
+            return Ok(());
         }
     }
 }

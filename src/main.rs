@@ -12,6 +12,8 @@ mod local_host;
 mod management;
 mod manager;
 mod manifest;
+mod plan;
+mod rollout;
 mod terminal;
 
 use std::{io::Write, process::ExitCode};
@@ -44,6 +46,8 @@ async fn run(Cli { target, command }: Cli) -> Result<()> {
         Command::Get(Get::Kubeconfig { name }) => kubeconfig::print(&target, &name).await,
         Command::Describe(Describe::Cluster { name, output }) => describe::run(&target, &name, output.is_json()).await,
         Command::Delete(Delete::Cluster(options)) => delete::run(&target, options).await,
+        Command::Plan { files, output } => plan::run(&target, &files, output.is_json()).await,
+        Command::Rollout(command) => rollout::run(&target, command).await,
         Command::Init { no_manager: _ } => install::run(&target).await,
         Command::Start { no_manager } => embedded::start_command(&target, !no_manager).await,
         Command::Stop => embedded::stop().await,

@@ -1,15 +1,18 @@
 //! Finds the management cluster as kubectl does.
 
-use std::{path::Path, time::Duration};
+use std::{fmt::Debug, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
-use drover_api::{API_VERSION, Cluster};
+use drover_api::API_VERSION;
 use drover_embedded::plane::Plane;
 use kube::{
     Api, Client, Config, Resource,
+    api::ListParams,
     config::{KubeConfigOptions, Kubeconfig},
     core::NamespaceResourceScope,
 };
+
+use serde::de::DeserializeOwned;
 
 use crate::cli::Target;
 
@@ -107,23 +110,34 @@ impl Management {
         Ok(Plane::find(&drover_embedded::home()?)?.filter(|plane| plane.url() == self.url))
     }
 
-    pub fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
+    pub fn api<K: Namespaced>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
-    pub async fn cluster(&self, name: &str) -> Result<Cluster> {
-        if let Some(cluster) = self.api::<Cluster>().get_opt(name).await.map_err(plain)? {
-            return Ok(cluster);
+    /// The object, or an error that names those that exist.
+    pub async fn named<K: Namespaced>(&self, name: &str) -> Result<K> {
+        if let Some(object) = self.api::<K>().get_opt(name).await.map_err(plain)? {
+            return Ok(object);
         }
-        let others = self.api::<Cluster>().list_metadata(&Default::default()).await.map_err(plain)?;
-        let others: Vec<_> = others.into_iter().filter_map(|cluster| cluster.metadata.name).collect();
+        let others = self.api::<K>().list_metadata(&ListParams::default().limit(10)).await.map_err(plain)?;
+        let others: Vec<_> = others.into_iter().filter_map(|other| other.metadata.name).collect();
         let advice = if others.is_empty() {
-            "see `kubectl get clusters -A`".into()
+            format!("see `kubectl get {} -A`", K::plural(&()))
         } else {
             format!("it has {}", others.join(", "))
         };
-        bail!("namespace {} has no Cluster {name}; {advice}", self.namespace)
+        bail!("namespace {} has no {} {name}; {advice}", self.namespace, K::kind(&()))
     }
+}
+
+pub trait Namespaced:
+    Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug
+{
+}
+
+impl<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug> Namespaced
+    for K
+{
 }
 
 /// A file that does not exist counts as empty, as it does for kubectl.

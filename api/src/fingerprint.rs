@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{MachineConfig, Version, is_default, names, to_json};
 
+pub(crate) const EVICTING_TAINTS: &str = "node.taints";
+
 /// Each setting that differs from its default, by its path in the spec.
 ///
 /// Defaults are left out, so a field that a later drover adds changes no fingerprint.
@@ -19,7 +21,11 @@ pub struct Fingerprint {
 impl Fingerprint {
     pub fn of(config: &MachineConfig) -> Self {
         let (vm, bootstrap) = (&config.vm, &config.bootstrap);
+        let mut taints: Vec<_> =
+            config.node.taints.iter().filter(|taint| taint.evicts()).map(ToString::to_string).collect();
+        taints.sort();
         let fields = [
+            (EVICTING_TAINTS, (!taints.is_empty()).then(|| taints.join(" "))),
             ("vm.image", shown(&vm.image)),
             ("vm.diskGiB", shown(&vm.disk_gib)),
             ("vm.capacity", shown(&vm.capacity)),
@@ -30,6 +36,10 @@ impl Fingerprint {
         ];
         let fields = fields.into_iter().filter_map(|(path, value)| Some((path.to_owned(), value?))).collect();
         Self { version: config.version, fields }
+    }
+
+    pub fn evicting_taints(&self) -> impl Iterator<Item = &str> {
+        self.fields.get(EVICTING_TAINTS).into_iter().flat_map(|taints| taints.split(' '))
     }
 
     pub fn checksum(&self) -> String {

@@ -21,6 +21,26 @@ pub const MANAGED: &str = "cluster.drover.dev/managed";
 /// Who made the change that a pool passed on to this Machine.
 pub const REQUESTED_BY: &str = "cluster.drover.dev/requested-by";
 
+/// A MachineSet's number among its deployment's revisions, and that of the revision that made or updated a Machine.
+pub const REVISION: &str = "cluster.drover.dev/revision";
+/// The checksum that a pool's budget allows this Machine to update to.
+pub const UPDATE_GRANTED: &str = "cluster.drover.dev/update-granted";
+/// On a Machine that only stands in while others are updated in place.
+pub const SPARE: &str = "cluster.drover.dev/spare";
+/// A new value makes a failed rollout, or a lone Machine's failed update, try again.
+pub const RETRY: &str = "cluster.drover.dev/retry";
+/// How many VMs a Machine has given up under its own name.
+pub const VMS_REPLACED: &str = "cluster.drover.dev/vms-replaced";
+/// On a Node that drover is draining.
+pub const DRAIN: &str = "cluster.drover.dev/drain";
+/// On the pod that updates a Node: the version that it installs.
+pub const TASK_VERSION: &str = "cluster.drover.dev/installs-version";
+/// Annotations with these prefixes hold a Machine back until they are removed.
+pub const PRE_DRAIN_HOOK: &str = "pre-drain.hook.cluster.drover.dev/";
+pub const PRE_TERMINATE_HOOK: &str = "pre-terminate.hook.cluster.drover.dev/";
+/// kubectl's own, which `rollout history` shows.
+pub const CHANGE_CAUSE: &str = "kubernetes.io/change-cause";
+
 pub const FINALIZER: &str = "cluster.drover.dev/cleanup";
 /// The field manager of the controllers.
 pub const MANAGER: &str = "drover-manager";
@@ -39,6 +59,11 @@ pub fn label<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
 /// A marker counts whatever its value, unless that value plainly says no.
 pub fn is_marked(meta: &ObjectMeta, key: &str) -> bool {
     annotation(meta, key).is_some_and(|value| !value.eq_ignore_ascii_case("false"))
+}
+
+/// The first annotation whose key has this prefix.
+pub fn hook<'a>(meta: &'a ObjectMeta, prefix: &str) -> Option<&'a str> {
+    meta.annotations.iter().flatten().map(|(key, _)| key.as_str()).find(|key| key.starts_with(prefix))
 }
 
 pub fn has_finalizer(meta: &ObjectMeta, finalizer: &str) -> bool {

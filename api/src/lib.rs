@@ -7,6 +7,7 @@
 //!
 //! Nothing here does I/O. Doc comments on the kinds' fields are the text of `kubectl explain`.
 
+mod change;
 mod cluster;
 mod condition;
 pub mod crd;
@@ -18,10 +19,13 @@ mod machine_status;
 pub mod names;
 mod pool;
 mod record;
+mod revision;
+mod rollout;
 mod rules;
 pub mod validate;
 mod version;
 
+pub use change::*;
 pub use cluster::*;
 pub use condition::*;
 pub use duration::*;
@@ -31,6 +35,8 @@ pub use machine::*;
 pub use machine_status::*;
 pub use pool::*;
 pub use record::*;
+pub use revision::*;
+pub use rollout::*;
 pub use version::*;
 
 pub const GROUP: &str = "cluster.drover.dev";

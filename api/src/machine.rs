@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{MachineStatus, Phase, State, Verdict, Version, is_default};
+use crate::{MachineStatus, Phase, Span, State, Verdict, Version, is_default};
 
 /// The VM and the Node that are wanted.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -38,6 +38,11 @@ pub struct MachineConfig {
     pub role: Role,
     /// The Kubernetes version, such as v1.34.3.
     pub version: Version,
+    /// How a change that cannot be applied live is made. Recreate takes a new VM. PreferInPlace keeps the VM where
+    /// the change allows. InPlace never gives up a VM that has joined. Default: Recreate for workers, and
+    /// PreferInPlace for the control plane.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub update_policy: Option<UpdatePolicy>,
     /// The VM to launch.
     #[serde(default, skip_serializing_if = "is_default")]
     pub vm: VmConfig,
@@ -47,12 +52,31 @@ pub struct MachineConfig {
     /// How the VM becomes a Node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub bootstrap: Bootstrap,
+    /// How the Machine is taken out of service.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub deletion: MachineDeletion,
 }
 
 impl MachineConfig {
     pub fn new(role: Role, version: Version) -> Self {
-        Self { role, version, vm: VmConfig::default(), node: NodeConfig::default(), bootstrap: Bootstrap::default() }
+        let (update_policy, vm, node, bootstrap, deletion) = Default::default();
+        Self { role, version, update_policy, vm, node, bootstrap, deletion }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum UpdatePolicy {
+    Recreate,
+    PreferInPlace,
+    InPlace,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineDeletion {
+    /// How long a drain may take before drover goes on without it. Default: a blocked drain waits, and says for what.
+    #[serde(skip_serializing_if = "is_default")]
+    pub drain_timeout: Option<Span>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -79,6 +103,9 @@ pub struct VmConfig {
     /// OnDemand, Spot, or PreferSpot, which takes on-demand capacity when there is no spot. Default: OnDemand.
     #[serde(skip_serializing_if = "is_default")]
     pub capacity: Capacity,
+    /// Tags of the VM. Tags that others put there are left alone.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tags: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -127,6 +154,18 @@ pub struct Taint {
     pub effect: TaintEffect,
 }
 
+impl Taint {
+    pub fn evicts(&self) -> bool {
+        self.effect == TaintEffect::NoExecute
+    }
+}
+
+impl std::fmt::Display for Taint {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{}{}{}:{:?}", self.key, if self.value.is_empty() { "" } else { "=" }, self.value, self.effect)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum TaintEffect {
     NoSchedule,
@@ -172,6 +211,17 @@ impl Machine {
     /// The provider id of the Machine's VM, once it has one.
     pub fn vm_id(&self) -> Option<&str> {
         self.spec.provider_id.as_deref().filter(|id| !id.is_empty())
+    }
+
+    pub fn vms_replaced(&self) -> u32 {
+        crate::keys::annotation(&self.metadata, crate::keys::VMS_REPLACED)
+            .and_then(|count| count.parse().ok())
+            .unwrap_or(0)
+    }
+
+    /// Names the Machine together with its present VM, or the one that it is waiting for.
+    pub fn incarnation(&self) -> String {
+        format!("{}/{}", self.metadata.uid.as_deref().unwrap_or_default(), self.vms_replaced())
     }
 
     pub fn phase(&self) -> Option<Phase> {

@@ -30,6 +30,9 @@ pub struct MachineStatus {
     /// What the VM has.
     #[serde(skip_serializing_if = "is_default")]
     pub applied: Option<Applied>,
+    /// What is being applied.
+    #[serde(skip_serializing_if = "is_default")]
+    pub in_progress: Option<InProgress>,
     /// Ready means that the Node is Ready and in service.
     pub conditions: Vec<Condition>,
     /// The generation that this status describes.
@@ -53,6 +56,8 @@ pub enum Phase {
     Ready,
     Unhealthy,
     Unknown,
+    Updating,
+    Draining,
     Deleting,
     Failed,
 }
@@ -61,8 +66,8 @@ impl Phase {
     pub fn state(self) -> State {
         match self {
             Self::Waiting | Self::Provisioning | Self::Joining => State::Pending,
-            Self::Ready | Self::Unhealthy | Self::Unknown => State::Running,
-            Self::Deleting => State::Terminating,
+            Self::Ready | Self::Unhealthy | Self::Unknown | Self::Updating => State::Running,
+            Self::Draining | Self::Deleting => State::Terminating,
             Self::Failed => State::Failed,
         }
     }
@@ -105,6 +110,7 @@ pub struct Operation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum OperationKind {
     Create,
+    Update,
     Delete,
 }
 
@@ -115,11 +121,15 @@ pub enum OperationState {
     Failed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum Step {
     WaitForCluster,
     Launch,
     Join,
+    PreDrainHook,
+    Drain,
+    Apply,
+    PreTerminateHook,
     Terminate,
     DeleteNode,
 }
@@ -168,6 +178,14 @@ pub struct Applied {
     /// The zone.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failure_domain: Option<String>,
+    /// A digest of the settings that cannot be changed live.
+    pub checksum: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct InProgress {
+    /// The Kubernetes version.
+    pub version: Version,
     /// A digest of the settings that cannot be changed live.
     pub checksum: String,
 }

@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Condition, MachineConfig, Span, is_default};
+use crate::{Condition, MachineConfig, Rollout, Span, is_default};
 
 /// The Machines that are wanted.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -27,11 +27,18 @@ pub struct MachineSetSpec {
 pub struct MachineDeploymentSpec {
     #[serde(flatten)]
     pub pool: PoolSpec,
+    /// How a change to the template reaches the Machines.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rollout: Rollout,
+    /// How many old revisions without Machines to keep. The last good one is always kept. Default: 10.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(range(min = 0, max = 100))]
+    pub revision_history_limit: Option<u32>,
 }
 
 impl MachineDeploymentSpec {
     pub fn new(pool: PoolSpec) -> Self {
-        Self { pool }
+        Self { pool, rollout: Rollout::default(), revision_history_limit: None }
     }
 }
 

@@ -3,11 +3,13 @@
 //! A record is JSON in one annotation. It is tied to the object's name, so that a copy of the object
 //! under another name does not inherit the original's VMs.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Applied, Cluster, Fingerprint, Machine, is_default, keys, names};
+use crate::{Applied, Cluster, Fingerprint, Machine, Method, Step, is_default, keys, names};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -57,6 +59,8 @@ impl Cluster {
 pub struct MachineRecord {
     /// The Machine that the VM was launched for.
     pub machine: String,
+    #[serde(rename = "providerID")]
+    pub provider_id: String,
     pub launched_at: Timestamp,
     #[serde(rename = "type")]
     pub vm_type: String,
@@ -65,9 +69,38 @@ pub struct MachineRecord {
     #[serde(default, skip_serializing_if = "is_default")]
     pub zone: Option<String>,
     pub applied: Fingerprint,
+    /// The tags that drover has put on the VM.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tags: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub update: Option<Update>,
+}
+
+/// An update that is under way, or that failed. It is frozen when it begins, so that a later edit waits its turn.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Update {
+    pub to: Fingerprint,
+    pub method: Method,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kubelet_args: BTreeMap<String, String>,
+    /// The Machine's retry annotation when the update began.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retry: Option<String>,
+    /// Drain, Apply or Terminate.
+    pub step: Step,
+    /// When that step began.
+    pub since: Timestamp,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failure: Option<String>,
 }
 
 impl MachineRecord {
+    /// The update that has begun, and has neither finished nor failed.
+    pub fn updating(&self) -> Option<&Update> {
+        self.update.as_ref().filter(|update| update.failure.is_none())
+    }
+
     pub fn mirror(&self) -> Applied {
         Applied {
             version: self.applied.version,
@@ -87,11 +120,14 @@ impl Machine {
 
     /// The stored record, or else what its mirror in status tells. `None` if drover launched no VM for this Machine.
     pub fn record(&self) -> Option<MachineRecord> {
-        self.vm_id()?;
         self.stored_record().or_else(|| {
+            let provider_id = self.vm_id()?.into();
             let applied = self.status.as_ref()?.applied.clone()?;
             Some(MachineRecord {
                 machine: self.name_any(),
+                provider_id,
+                tags: BTreeMap::new(),
+                update: None,
                 launched_at: self.creation_timestamp()?.0,
                 vm_type: applied.vm_type,
                 image_id: applied.image_id,
@@ -102,7 +138,7 @@ impl Machine {
     }
 }
 
-fn read<T: DeserializeOwned>(meta: &kube::core::ObjectMeta) -> Option<T> {
+pub(crate) fn read<T: DeserializeOwned>(meta: &kube::core::ObjectMeta) -> Option<T> {
     serde_json::from_str(keys::annotation(meta, keys::RECORD)?).ok()
 }
 

@@ -61,8 +61,8 @@ pub fn machine(root: &mut Value) {
     let spec = at(root, "spec");
     cluster_name(spec);
     config(spec);
-    // Losing the id would lose the VM.
-    let kept = "!has(oldSelf.providerID) || (has(self.providerID) && self.providerID == oldSelf.providerID)";
+    // Losing the id would lose the VM. drover empties it between two VMs, and puts it back if anyone else does.
+    let kept = "!has(oldSelf.providerID) || (has(self.providerID) && (self.providerID in ['', oldSelf.providerID] || oldSelf.providerID == ''))";
     check(spec, kept, "providerID cannot be changed or removed; keep it, or use kubectl apply");
     matches(at(spec, "failureDomain"), LABEL_VALUE, "is not the name of a zone, such as eu-west-1a");
 }
@@ -73,6 +73,14 @@ pub fn set(root: &mut Value) {
 
 pub fn deployment(root: &mut Value) {
     pool(root);
+    let zero = |field| format!("has(self.{field}) && string(self.{field}).matches('^0+%?$')");
+    let stuck = format!("!({} && {})", zero("maxSurge"), zero("maxUnavailable"));
+    check(at(root, "spec.rollout"), &stuck, "maxSurge and maxUnavailable are both 0, so nothing could move; raise one");
+    check_value(
+        at(root, "spec.rollout.progressDeadline"),
+        "self.matches('[1-9]')",
+        "would fail every rollout at once; allow some time, such as 20m",
+    );
     let single = "!has(self.template.spec.role) || self.template.spec.role != 'ControlPlane' || !has(self.replicas) || self.replicas == 1";
     let message = "a control plane has one Machine; set replicas to 1";
     push(at(root, "spec"), json!({"rule": single, "message": message, "fieldPath": ".replicas"}));
@@ -117,6 +125,16 @@ fn config(spec: &mut Value) {
     matches(at(spec, "version"), version, "is not a Kubernetes version; write all three numbers, as in v1.34.3");
     one_of(at(spec, "vm.image"), &["id", "name"]);
     labels(at(spec, "node.labels"));
+    let tags = at(spec, "vm.tags");
+    bounded_map(tags, 256);
+    tags["maxProperties"] = json!(40);
+    let reserved =
+        "key.lowerAscii().startsWith('aws:') || key.startsWith('drover') || key.startsWith('kubernetes.io/cluster/')";
+    check(
+        tags,
+        &format!("self.all(key, size(key) > 0 && size(key) <= 128 && !({reserved}))"),
+        "a key has 1 to 128 characters, and starts with none of aws:, drover and kubernetes.io/cluster/",
+    );
 
     let taints = at(spec, "node.taints");
     taints["x-kubernetes-list-type"] = json!("map");

@@ -66,7 +66,8 @@ fn check(schema: &Value, value: &Value, path: &str, found: &mut Vec<String>) {
         }
         ("string", Value::String(text)) => Some((text.chars().count() as f64, "minLength", "maxLength", " characters")),
         ("integer", Value::Number(number)) if number.is_i64() => number.as_f64().map(|n| (n, "minimum", "maximum", "")),
-        ("boolean", Value::Bool(_)) | ("", _) => None,
+        ("boolean", Value::Bool(_)) | ("", Value::String(_) | Value::Number(_)) => None,
+        ("", _) => return found.push(format!("{path}: {value} is neither a number nor a percentage")),
         ("string", Value::Number(_) | Value::Bool(_)) => {
             return found.push(format!("{path}: {value} is not text; put it in quotes"));
         }

@@ -106,6 +106,67 @@ spec:
                 maximum: 20000.0
                 minimum: 0.0
                 type: integer
+              revisionHistoryLimit:
+                description: "How many old revisions without Machines to keep. The last good one is always kept. Default: 10."
+                format: int32
+                maximum: 100.0
+                minimum: 0.0
+                type: integer
+              rollout:
+                description: How a change to the template reaches the Machines.
+                properties:
+                  canary:
+                    description: "How long the first new Machine must stay Ready before the rest follow. Default: 0s."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - messageExpression: "'\"' + self + '\" is not a duration; write it as 90s, 15m or 1h30m'"
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+                  maxSurge:
+                    description: "How many Machines may exist beyond `replicas`, those being deleted included. A percentage rounds up. Default: 1."
+                    maxLength: 8
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: is not a number of Machines; write it as 1 or 25%
+                      rule: string(self).matches('^([0-9]{1,4}|[0-9]{1,2}%|100%)$')
+                  maxUnavailable:
+                    description: "How many of `replicas` may be unavailable. A percentage rounds down. Default: 0, or 1 for an update in place."
+                    maxLength: 8
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: is not a number of Machines; write it as 1 or 25%
+                      rule: string(self).matches('^([0-9]{1,4}|[0-9]{1,2}%|100%)$')
+                  onFailure:
+                    description: "What a failed rollout does: Halt, or Rollback to the last good revision. Default: Halt."
+                    enum:
+                    - Halt
+                    - Rollback
+                    type: string
+                  paused:
+                    description: Holds back changes to the template. Scaling goes on.
+                    type: boolean
+                  progressDeadline:
+                    description: "How long a rollout may make no progress before it has failed. Default: 20m."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - messageExpression: "'\"' + self + '\" is not a duration; write it as 90s, 15m or 1h30m'"
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+                    - message: would fail every rollout at once; allow some time, such as 20m
+                      messageExpression: "'\"' + self + '\" would fail every rollout at once; allow some time, such as 20m'"
+                      rule: self.matches('[1-9]')
+                  restartAfter:
+                    description: From this time on, Machines that are older than it get new VMs.
+                    format: date-time
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: maxSurge and maxUnavailable are both 0, so nothing could move; raise one
+                  rule: "!(has(self.maxSurge) && string(self.maxSurge).matches('^0+%?$') && has(self.maxUnavailable) && string(self.maxUnavailable).matches('^0+%?$'))"
               selector:
                 description: >-
                   Labels that find the pool's Machines. The manager fills it in, and puts these
@@ -239,6 +300,19 @@ spec:
                             maxItems: 64
                             type: array
                         type: object
+                      deletion:
+                        description: How the Machine is taken out of service.
+                        properties:
+                          drainTimeout:
+                            description: "How long a drain may take before drover goes on without it. Default: a blocked drain waits, and says for what."
+                            maxLength: 32
+                            type: string
+                            x-kubernetes-validations:
+                            - messageExpression: "'\"' + self + '\" is not a duration; write it as 90s, 15m or 1h30m'"
+                              rule: >-
+                                self != '' &&
+                                self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+                        type: object
                       node:
                         description: What drover keeps on the Node.
                         properties:
@@ -309,6 +383,13 @@ spec:
                         - Worker
                         - ControlPlane
                         type: string
+                      updatePolicy:
+                        description: "How a change that cannot be applied live is made. Recreate takes a new VM. PreferInPlace keeps the VM where the change allows. InPlace never gives up a VM that has joined. Default: Recreate for workers, and PreferInPlace for the control plane."
+                        enum:
+                        - Recreate
+                        - PreferInPlace
+                        - InPlace
+                        type: string
                       version:
                         description: The Kubernetes version, such as v1.34.3.
                         maxLength: 64
@@ -351,6 +432,21 @@ spec:
                             x-kubernetes-validations:
                             - message: "set exactly one of: id, name"
                               rule: "(has(self.id) ? 1 : 0) + (has(self.name) ? 1 : 0) == 1"
+                          tags:
+                            additionalProperties:
+                              maxLength: 256
+                              type: string
+                            description: Tags of the VM. Tags that others put there are left alone.
+                            maxProperties: 40
+                            type: object
+                            x-kubernetes-validations:
+                            - message: >-
+                                a key has 1 to 128 characters, and starts with none of aws:, drover and
+                                kubernetes.io/cluster/
+                              rule: >-
+                                self.all(key, size(key) > 0 && size(key) <= 128 &&
+                                !(key.lowerAscii().startsWith('aws:') || key.startsWith('drover') ||
+                                key.startsWith('kubernetes.io/cluster/')))
                           types:
                             description: "Instance types in order of preference; the first that has capacity is used. Default: the provider's choice."
                             items:

@@ -134,6 +134,19 @@ spec:
                   rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                 - message: cannot change; create a new object
                   rule: self == oldSelf
+              deletion:
+                description: How the Machine is taken out of service.
+                properties:
+                  drainTimeout:
+                    description: "How long a drain may take before drover goes on without it. Default: a blocked drain waits, and says for what."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - messageExpression: "'\"' + self + '\" is not a duration; write it as 90s, 15m or 1h30m'"
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+                type: object
               failureDomain:
                 description: "The zone to run in. Default: the provider's choice."
                 maxLength: 63
@@ -217,6 +230,13 @@ spec:
                 - Worker
                 - ControlPlane
                 type: string
+              updatePolicy:
+                description: "How a change that cannot be applied live is made. Recreate takes a new VM. PreferInPlace keeps the VM where the change allows. InPlace never gives up a VM that has joined. Default: Recreate for workers, and PreferInPlace for the control plane."
+                enum:
+                - Recreate
+                - PreferInPlace
+                - InPlace
+                type: string
               version:
                 description: The Kubernetes version, such as v1.34.3.
                 maxLength: 64
@@ -259,6 +279,21 @@ spec:
                     x-kubernetes-validations:
                     - message: "set exactly one of: id, name"
                       rule: "(has(self.id) ? 1 : 0) + (has(self.name) ? 1 : 0) == 1"
+                  tags:
+                    additionalProperties:
+                      maxLength: 256
+                      type: string
+                    description: Tags of the VM. Tags that others put there are left alone.
+                    maxProperties: 40
+                    type: object
+                    x-kubernetes-validations:
+                    - message: >-
+                        a key has 1 to 128 characters, and starts with none of aws:, drover and
+                        kubernetes.io/cluster/
+                      rule: >-
+                        self.all(key, size(key) > 0 && size(key) <= 128 &&
+                        !(key.lowerAscii().startsWith('aws:') || key.startsWith('drover') ||
+                        key.startsWith('kubernetes.io/cluster/')))
                   types:
                     description: "Instance types in order of preference; the first that has capacity is used. Default: the provider's choice."
                     items:
@@ -282,7 +317,7 @@ spec:
             - message: a control plane's version must be v1.31.0 or later
               rule: "!(has(self.role) && self.role == 'ControlPlane') || !self.version.matches('^v?1[.]([12]?[0-9]|30)[.]')"
             - message: providerID cannot be changed or removed; keep it, or use kubectl apply
-              rule: "!has(oldSelf.providerID) || (has(self.providerID) && self.providerID == oldSelf.providerID)"
+              rule: "!has(oldSelf.providerID) || (has(self.providerID) && (self.providerID in ['', oldSelf.providerID] || oldSelf.providerID == ''))"
           status:
             description: What drover last saw of the VM and its Node.
             properties:
@@ -364,6 +399,20 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              inProgress:
+                description: What is being applied.
+                properties:
+                  checksum:
+                    description: A digest of the settings that cannot be changed live.
+                    type: string
+                  version:
+                    description: The Kubernetes version.
+                    maxLength: 64
+                    type: string
+                required:
+                - checksum
+                - version
+                type: object
               lastOperation:
                 description: The operation that is running, or else the last one.
                 properties:
@@ -407,6 +456,10 @@ spec:
                     - WaitForCluster
                     - Launch
                     - Join
+                    - PreDrainHook
+                    - Drain
+                    - Apply
+                    - PreTerminateHook
                     - Terminate
                     - DeleteNode
                     type: string
@@ -414,6 +467,7 @@ spec:
                     description: What is being done.
                     enum:
                     - Create
+                    - Update
                     - Delete
                     type: string
                 required:
@@ -447,6 +501,8 @@ spec:
                 - Ready
                 - Unhealthy
                 - Unknown
+                - Updating
+                - Draining
                 - Deleting
                 - Failed
                 type: string

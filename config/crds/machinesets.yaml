@@ -239,6 +239,19 @@ spec:
                             maxItems: 64
                             type: array
                         type: object
+                      deletion:
+                        description: How the Machine is taken out of service.
+                        properties:
+                          drainTimeout:
+                            description: "How long a drain may take before drover goes on without it. Default: a blocked drain waits, and says for what."
+                            maxLength: 32
+                            type: string
+                            x-kubernetes-validations:
+                            - messageExpression: "'\"' + self + '\" is not a duration; write it as 90s, 15m or 1h30m'"
+                              rule: >-
+                                self != '' &&
+                                self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+                        type: object
                       node:
                         description: What drover keeps on the Node.
                         properties:
@@ -309,6 +322,13 @@ spec:
                         - Worker
                         - ControlPlane
                         type: string
+                      updatePolicy:
+                        description: "How a change that cannot be applied live is made. Recreate takes a new VM. PreferInPlace keeps the VM where the change allows. InPlace never gives up a VM that has joined. Default: Recreate for workers, and PreferInPlace for the control plane."
+                        enum:
+                        - Recreate
+                        - PreferInPlace
+                        - InPlace
+                        type: string
                       version:
                         description: The Kubernetes version, such as v1.34.3.
                         maxLength: 64
@@ -351,6 +371,21 @@ spec:
                             x-kubernetes-validations:
                             - message: "set exactly one of: id, name"
                               rule: "(has(self.id) ? 1 : 0) + (has(self.name) ? 1 : 0) == 1"
+                          tags:
+                            additionalProperties:
+                              maxLength: 256
+                              type: string
+                            description: Tags of the VM. Tags that others put there are left alone.
+                            maxProperties: 40
+                            type: object
+                            x-kubernetes-validations:
+                            - message: >-
+                                a key has 1 to 128 characters, and starts with none of aws:, drover and
+                                kubernetes.io/cluster/
+                              rule: >-
+                                self.all(key, size(key) > 0 && size(key) <= 128 &&
+                                !(key.lowerAscii().startsWith('aws:') || key.startsWith('drover') ||
+                                key.startsWith('kubernetes.io/cluster/')))
                           types:
                             description: "Instance types in order of preference; the first that has capacity is used. Default: the provider's choice."
                             items:

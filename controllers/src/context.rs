@@ -101,8 +101,8 @@ pub mod group {
     }
 
     /// The launches that name a Machine.
-    pub fn member(uid: &str) -> String {
-        format!("member {uid}")
+    pub fn member(incarnation: &str) -> String {
+        format!("member {incarnation}")
     }
 }
 

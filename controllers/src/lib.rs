@@ -29,6 +29,8 @@ mod workload;
 use std::sync::Arc;
 
 use drover_provider::Connector;
+pub use pool::preview;
+pub use workload::{drain, kubeconfig};
 
 /// Runs the controllers over one namespace or all, until the future is dropped.
 pub async fn run(client: kube::Client, connector: Arc<dyn Connector>, namespace: Option<String>) {

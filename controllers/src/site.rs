@@ -1,6 +1,9 @@
 //! What the manager holds in memory for one cluster. All of it can be learnt again after a restart.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use drover_api::{Cluster, Version};
 use drover_provider::{ClusterRef, Infrastructure, Provider};
@@ -10,7 +13,7 @@ use tokio::sync::Semaphore;
 use crate::{
     cluster,
     context::{Context, group},
-    launch,
+    launch, machine,
     runtime::{Key, cloud},
     vms,
     workload::{Link, LinkTask},
@@ -31,6 +34,8 @@ pub struct Site {
     pub cluster: Mutex<cluster::Memory>,
     pub launcher: Mutex<launch::Memory>,
     pub vms: Mutex<vms::Memory>,
+    /// By the Machine's uid.
+    pub looks: Mutex<HashMap<String, machine::Look>>,
 }
 
 /// A provider, and the cluster that it is called for.
@@ -62,7 +67,7 @@ pub struct ClusterView {
 
 impl Site {
     pub fn new(key: Key, uid: Option<String>) -> Self {
-        let (infrastructure, link, link_task, growing, cluster, launcher, vms) = Default::default();
+        let (infrastructure, link, link_task, growing, cluster, launcher, vms, looks) = Default::default();
         Self {
             key,
             uid,
@@ -74,6 +79,7 @@ impl Site {
             cluster,
             launcher,
             vms,
+            looks,
         }
     }
 

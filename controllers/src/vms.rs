@@ -1,12 +1,16 @@
-//! Describes and terminates a cluster's VMs, in batches.
+//! Describes, changes and terminates a cluster's VMs, in batches.
 //!
 //! Machines say what they want of their VM, and are woken when the answer changes. A Machine whose Node is
 //! Ready wants nothing, so a healthy cluster makes no call.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use drover_api::{SignedDuration, Timestamp, names};
-use drover_provider::{Error, Vm, VmState};
+use drover_provider::{Error, TagChange, Vm, VmState};
 
 use crate::{
     context::{Context, group},
@@ -50,6 +54,19 @@ struct Subject {
 #[derive(Default)]
 pub struct Memory {
     subjects: HashMap<String, Subject>,
+    orders: HashMap<String, Pending>,
+}
+
+/// A change to a VM that stays.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Order {
+    Retag(TagChange),
+}
+
+struct Pending {
+    order: Order,
+    backoff: Backoff,
+    outcome: Option<Result<(), Error>>,
 }
 
 impl Memory {
@@ -68,6 +85,28 @@ impl Memory {
         self.subjects
             .insert(id.into(), Subject { terminate, launched_at, backoff: Backoff { failures: 0, until }, seen });
         true
+    }
+
+    /// Makes `order` the VM's one open order. Returns whether this is news.
+    pub fn order(&mut self, id: &str, order: Option<&Order>) -> bool {
+        let news = self.orders.get(id).map(|pending| &pending.order) != order;
+        match order {
+            Some(order) if news => self
+                .orders
+                .insert(id.into(), Pending { order: order.clone(), backoff: Backoff::default(), outcome: None }),
+            Some(_) => None,
+            None => self.orders.remove(id),
+        };
+        news && order.is_some()
+    }
+
+    /// The VM's order, and how the last try at it went.
+    pub fn outcome(&self, id: &str) -> Option<(Order, Result<(), Error>)> {
+        self.orders.get(id).and_then(|pending| Some((pending.order.clone(), pending.outcome.clone()?)))
+    }
+
+    fn open_orders(&self) -> impl Iterator<Item = (&String, &Pending)> {
+        self.orders.iter().filter(|(_, pending)| pending.outcome != Some(Ok(())))
     }
 
     pub fn forget(&mut self, id: &str) {
@@ -145,6 +184,9 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         changed.iter().filter_map(|id| names::vm_identity(id)).for_each(|vm| wiring::wake_vm(&cx, &key, &vm));
         rest = GATHER;
     }
+    if carry_out_orders(&cx, &cluster, &site).await {
+        rest = GATHER;
+    }
     let began = std::time::Instant::now();
     let orphans = tidy(&cx, &site);
     let scan = began.elapsed();
@@ -153,26 +195,57 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
             workload.nodes.delete(&node.metadata).await?;
         }
     }
-    let at = site.vms.lock().subjects.values().map(|subject| subject.backoff.until).min();
+    let memory = site.vms.lock();
+    let retries = memory.open_orders().map(|(_, pending)| pending.backoff.until);
+    let at = memory.subjects.values().map(|subject| subject.backoff.until).chain(retries).min();
     Ok(Next { at, rest }.after_scan(scan))
+}
+
+/// Makes one call for all the VMs that have the same order. Returns whether it made any.
+async fn carry_out_orders(cx: &Context, cluster: &drover_api::Cluster, site: &Site) -> bool {
+    let (mut batches, now) = (BTreeMap::<Order, Vec<String>>::new(), Timestamp::now());
+    for (id, pending) in site.vms.lock().open_orders().filter(|(_, pending)| pending.backoff.is_due(now)) {
+        batches.entry(pending.order.clone()).or_default().push(id.clone());
+    }
+    for (order, ids) in &batches {
+        let call = async {
+            let Cloud { provider, cluster } = Cloud::of(cx, cluster).await?;
+            match order {
+                Order::Retag(change) => provider.retag(&cluster, ids, change).await,
+            }
+        };
+        let outcome = cloud(call).await;
+        // One wait for the whole batch keeps it one batch.
+        let mut backoff = site.vms.lock().orders.get(&ids[0]).map(|pending| pending.backoff).unwrap_or_default();
+        backoff.fail(Timestamp::now(), Pace::millis(1_000, 120_000));
+        for id in ids {
+            if let Some(pending) = site.vms.lock().orders.get_mut(id).filter(|pending| pending.order == *order) {
+                (pending.outcome, pending.backoff) = (Some(outcome.clone()), backoff);
+            }
+            wiring::wake_vm(cx, &site.key, &names::vm_identity(id).unwrap_or_default());
+        }
+    }
+    !batches.is_empty()
 }
 
 /// Forgets VMs that nobody asks about any more, and returns the ended ones that have no Machine to delete their Node.
 fn tidy(cx: &Context, site: &Site) -> Vec<String> {
     let now = Timestamp::now();
     let mut orphans = Vec::new();
+    let has_machine =
+        |id: &str| cx.machines.has_any(&group::vm(&site.key, &names::vm_identity(id).unwrap_or_default()));
+    site.vms.lock().orders.retain(|id, _| has_machine(id));
     site.vms.lock().subjects.retain(|id, subject| {
         if subject.terminate && !subject.seen.is_gone() {
             return true;
         }
-        let identity = names::vm_identity(id).unwrap_or_default();
-        if cx.machines.has_any(&group::vm(&site.key, &identity)) {
+        if has_machine(id) {
             if subject.seen.is_gone() {
                 subject.backoff.until = now + LINGER;
             }
             return true;
         }
-        orphans.extend(subject.seen.is_gone().then_some(identity));
+        orphans.extend(names::vm_identity(id).filter(|_| subject.seen.is_gone()));
         subject.seen.is_gone() && !subject.backoff.is_due(now)
     });
     orphans

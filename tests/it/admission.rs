@@ -41,6 +41,12 @@ fn bad_objects_are_refused_with_the_field_the_value_and_the_cure() {
         ),
         (machine("m", json!({"bootstrap": {"kubeletArgs": {"v": "2\" --x"}}})), &["kubeletArgs", "quotes"]),
         (deployment("pool", 1, json!({"minReady": "10"})), &["spec.minReady", "\"10\"", "90s"]),
+        (deployment("pool", 1, json!({"rollout": {"maxSurge": "abc"}})), &["spec.rollout.maxSurge", "1 or 25%"]),
+        (
+            deployment("pool", 1, json!({"rollout": {"maxSurge": 0, "maxUnavailable": "0%"}})),
+            &["spec.rollout", "both 0"],
+        ),
+        (machine("m", json!({"vm": {"tags": {"aws:name": "a"}}})), &["spec.vm.tags", "aws:"]),
         (deployment("pool", 1, json!({"replicas": -1})), &["spec.replicas", "-1", "0"]),
         (
             deployment("pool", 2, json!({"template": {"spec": {"role": "ControlPlane"}}})),

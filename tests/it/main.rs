@@ -4,9 +4,11 @@
 
 mod admission;
 mod commands;
+mod drain;
 mod generated;
 mod harness;
 mod machines;
 mod providers;
 mod real_nodes;
 mod resilience;
+mod updates;

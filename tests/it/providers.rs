@@ -22,6 +22,7 @@ pub fn conform(provider: &dyn Provider, spec: Value, unknown_id: &str) {
         placement: Placement::default(),
         image: None,
         disk_gib: None,
+        tags: Default::default(),
         user_data: UserData("#!/bin/bash\n".into()),
     };
     let (clusters, patience) = ([cluster("1st.ours"), cluster("theirs")], Duration::from_secs(600));

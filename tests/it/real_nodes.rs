@@ -106,6 +106,67 @@ fn a_real_cluster_serves_survives_a_restart_and_leaves_nothing() {
 }
 
 #[test]
+fn real_workers_are_recreated_and_updated_in_place_while_a_budget_holds() {
+    let (_turn, home) = (take_turn(), Home::new());
+    let workers = |spec: Value| {
+        deployment(
+            "workers",
+            2,
+            json!({"template": {"spec": merged(json!({"version": "v1.33.4", "updatePolicy": "PreferInPlace"}), spec)}}),
+        )
+    };
+    let control_plane = deployment("control-plane", 1, json!({"template": {"spec": {"role": "ControlPlane"}}}));
+    let objects = json!({"apiVersion": "v1", "kind": "List", "items": [object("Cluster", "demo", json!({"provider": {"local": {}}})), control_plane, workers(json!({}))]});
+    run(&mut home.command("create cluster -f -"), &objects.to_string()).ok();
+    let (management, workload) = (home.kube(), home.workload("demo"));
+    let mut template = pod("web", "", "trap exit TERM; sleep 100000 & wait");
+    template["spec"]["topologySpreadConstraints"] = json!([{"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": {"matchLabels": {"app": "web"}}}]);
+    let spec = json!({"replicas": 3, "selector": {"matchLabels": {"app": "web"}}, "template": {"metadata": {"labels": {"app": "web"}}, "spec": template["spec"]}});
+    workload.apply(&[
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec}),
+        crate::drain::budget("web", "web", 2),
+    ]);
+    workload.kubectl("rollout status deployment/web --timeout 200s").ok();
+
+    let nodes = || workload.list("nodes?labelSelector=!node-role.kubernetes.io/control-plane");
+    let names = || nodes().iter().map(|node| name(node).to_owned()).collect::<BTreeSet<_>>();
+    let roll = |spec: Value| {
+        management.apply(&[workers(spec)]);
+        home.drover("rollout status md/workers --timeout 10m")
+    };
+    let motd = json!({"bootstrap": {"files": [{"path": "/etc/motd", "content": "new"}]}});
+    let upgraded =
+        merged(motd.clone(), json!({"version": "v1.34.3", "bootstrap": {"kubeletArgs": {"max-pods": "64"}}}));
+    let changes = || {
+        let first = names();
+        roll(motd).ok();
+        let second = names();
+        assert!(second.len() == 2 && second.is_disjoint(&first), "{first:?} {second:?}");
+
+        roll(upgraded.clone()).ok();
+        assert_eq!(names(), second);
+        for node in nodes() {
+            assert_eq!(
+                [&node["status"]["nodeInfo"]["kubeletVersion"], &node["status"]["capacity"]["pods"]],
+                ["v1.34.3", "64"]
+            );
+        }
+        let refusal = roll(merged(upgraded, json!({"bootstrap": {"kubeletArgs": {"no-such-flag": "1"}}}))).failed(1);
+        assert_says(&refusal, &["RolloutHalted", "no-such-flag", "the old one was put back"]);
+        until_eq(
+            "every Node still serves",
+            || ready_nodes(&workload).iter().filter(|node| node["spec"]["unschedulable"].is_null()).count(),
+            3,
+        );
+    };
+    let serves =
+        |pod: &&&Value| pod["metadata"]["deletionTimestamp"].is_null() && condition(pod, "Ready")["status"] == "True";
+    let serving = workload.record("pods", changes, |pods| pods.iter().filter(serves).count());
+    assert_eq!(serving.iter().min(), Some(&2), "{serving:?}");
+    home.drover("delete cluster demo --yes").ok();
+}
+
+#[test]
 fn a_missing_prerequisite_is_named_with_its_cure() {
     let home = Home::new();
     let mut create = home.command("create cluster demo");

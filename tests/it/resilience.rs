@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 /// Kills the manager again and again, at least `least` times, until `done`.
-fn keep_killing(world: &mut World, least: usize, done: impl Fn(&World) -> bool) {
+pub fn keep_killing(world: &mut World, least: usize, done: impl Fn(&World) -> bool) {
     let (mut random, mut kills) = (StdRng::seed_from_u64(7), 0);
     let kill = || {
         world.restart_manager();

@@ -1,6 +1,7 @@
 //! kubeadm's configuration. Each document is JSON, which is YAML in which users' text cannot become structure.
 
-use drover_api::{MachineConfig, Role, to_json};
+use drover_api::{MachineConfig, Role, Version, to_json};
+use drover_provider::BootProfile;
 use serde_json::{Value, json};
 
 use super::{Boot, Mode};
@@ -51,6 +52,13 @@ pub fn documents(boot: &Boot) -> Vec<Value> {
         }
     }
     documents
+}
+
+pub fn upgrade_document(version: Version, profile: &BootProfile) -> Value {
+    let mut document =
+        json!({"apiVersion": KUBEADM, "kind": "UpgradeConfiguration", "apply": {"kubernetesVersion": version}});
+    profile.kubeadm.get("UpgradeConfiguration").into_iter().for_each(|extra| merge(&mut document, extra));
+    document
 }
 
 fn registration(config: &MachineConfig) -> Value {

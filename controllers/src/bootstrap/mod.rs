@@ -12,7 +12,7 @@ use drover_api::{MachineConfig, Network, Version};
 use drover_provider::{BootProfile, Endpoint};
 #[cfg(test)]
 pub use kubeadm::merge;
-pub use script::user_data;
+pub use script::{update_script, user_data};
 pub use token::Token;
 
 use crate::workload::kubeconfig::Server;

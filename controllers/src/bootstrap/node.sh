@@ -27,17 +27,14 @@ install_program() {
   ln -sfn "$dist/$2/$1" "/usr/local/bin/$1"
 }
 
-# import_images VERSION GROUP: container images that came with the VM, for Nodes that can reach no registry.
-import_images() {
-  local archive=$dist/$1/images/$2.tar
-  if [[ -f $archive ]]; then
-    ctr --namespace k8s.io images import "$archive"
-  fi
+# set_kubelet_flags FLAGS: they are kept apart from kubeadm's, which an upgrade rewrites.
+set_kubelet_flags() {
+  write_file /etc/drover/kubelet.env 0644 "DROVER_KUBELET_ARGS=\"$1\""$'\n'
 }
 
-# configure_kubelet PROVIDER_ID ZONE FLAGS: the flags are kept apart from kubeadm's, which an upgrade rewrites.
+# configure_kubelet PROVIDER_ID ZONE FLAGS
 configure_kubelet() {
-  write_file /etc/drover/kubelet.env 0644 "DROVER_KUBELET_ARGS=\"$3\""$'\n'
+  set_kubelet_flags "$3"
   local identity="--provider-id=$1${2:+ --node-labels=topology.kubernetes.io/zone=$2}"
   write_file /etc/drover/identity.env 0644 "DROVER_IDENTITY_ARGS=\"$identity\""$'\n'
   # shellcheck disable=SC2016 # systemd expands these.

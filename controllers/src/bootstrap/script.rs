@@ -1,7 +1,9 @@
 //! The boot script that every provider's VMs run.
 
-use drover_api::{MachineConfig, Role};
-use drover_provider::{Error, UserData};
+use std::collections::BTreeMap;
+
+use drover_api::{Role, Update, Version};
+use drover_provider::{BootProfile, Error, UserData};
 use serde_json::{Value, json};
 
 use super::{Boot, Mode, kubeadm};
@@ -42,13 +44,10 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
     script.raw(&boot.profile.identity);
     script.call("install_program", &["kubelet", &version])?;
     script.call("install_program", &["kubeadm", &kubeadm_version])?;
-    // kube-proxy runs the control plane's version on every Node.
-    script.call("import_images", &[&kubeadm_version, "node"])?;
     if config.role == Role::ControlPlane {
         script.call("install_program", &["kubectl", &version])?;
-        script.call("import_images", &[&version, "control-plane"])?;
     }
-    script.call(r#"configure_kubelet "$provider_id" "$zone""#, &[&kubelet_flags(config)])?;
+    script.call(r#"configure_kubelet "$provider_id" "$zone""#, &[&kubelet_flags(&config.bootstrap.kubelet_args)])?;
 
     let documents: Vec<_> = kubeadm::documents(boot).iter().map(Value::to_string).collect();
     script
@@ -72,8 +71,31 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
     Ok(UserData(script.0))
 }
 
-fn kubelet_flags(config: &MachineConfig) -> String {
-    let flags: Vec<_> = config.bootstrap.kubelet_args.iter().map(|(flag, value)| format!("--{flag}={value}")).collect();
+/// The script that updates a running node, which has the version `from`.
+pub fn update_script(
+    role: Role,
+    from: Version,
+    update: &Update,
+    kubeadm_version: Version,
+    profile: &BootProfile,
+) -> Result<String, Error> {
+    let (mut script, version) = (Script::new(), update.to.version.to_string());
+    script.raw(include_str!("update.sh"));
+    if from != update.to.version {
+        script.call("install_program", &["kubeadm", &kubeadm_version.to_string()])?;
+        if role == Role::ControlPlane {
+            script.call("install_program", &["kubectl", &version])?;
+        }
+        let document = kubeadm::upgrade_document(update.to.version, profile);
+        script.call("write_file", &["/run/drover/kubeadm.yaml", "0600", &format!("---\n{document}\n")])?;
+        script.call("upgrade_node", &[&version])?;
+    }
+    script.call("switch_kubelet", &[&version, &kubelet_flags(&update.kubelet_args)])?;
+    Ok(script.0)
+}
+
+fn kubelet_flags(arguments: &BTreeMap<String, String>) -> String {
+    let flags: Vec<_> = arguments.iter().map(|(flag, value)| format!("--{flag}={value}")).collect();
     flags.join(" ")
 }
 

@@ -35,12 +35,12 @@ const CALLS_AT_ONCE: usize = 8;
 
 /// The Machine's place in a stored launch.
 pub fn of_machine(cx: &Context, machine: &Machine) -> Option<Slot> {
-    let uid = machine.metadata.uid.as_deref()?;
-    let launches = cx.launches.all_in(&group::member(uid));
+    let incarnation = &machine.incarnation();
+    let launches = cx.launches.all_in(&group::member(incarnation));
     launches
         .iter()
         .filter(|launch| launch.metadata.namespace == machine.metadata.namespace)
-        .find_map(|launch| launch.slot(uid))
+        .find_map(|launch| launch.slot(incarnation))
 }
 
 pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
@@ -77,19 +77,17 @@ impl Launcher<'_> {
         let pools_growing = !self.site.growing.lock().is_empty();
 
         let mut memory = self.site.launcher.lock();
-        let waiting: HashSet<_> = unbound.iter().filter_map(|machine| machine.metadata.uid.as_ref()).collect();
-        memory.rejected.retain(|uid, _| waiting.contains(uid));
+        let waiting: HashSet<_> = unbound.iter().map(|machine| machine.incarnation()).collect();
+        memory.rejected.retain(|incarnation, _| waiting.contains(incarnation));
         memory.refusals.retain(|_, _| !waiting.is_empty());
         memory.progress.retain(|id, _| launches.iter().any(|(launch, _)| launch.frozen.request.id == *id));
-        candidates.retain(|candidate| {
-            candidate.machine.metadata.uid.as_ref().is_some_and(|uid| !memory.rejected.contains_key(uid))
-        });
+        candidates.retain(|candidate| !memory.rejected.contains_key(&candidate.machine.incarnation()));
         plan::plan(&Observed { now, launches, candidates, pools_growing, memory: &memory })
     }
 
     fn fates(&self, launch: &Launch) -> Vec<Fate> {
         let fate = |member: &Member| match self.cx.machines.entry(&Key::beside(&launch.metadata, &member.name)) {
-            Some(Ok(machine)) if machine.metadata.uid.as_ref() == Some(&member.uid) => Fate::Exists(machine),
+            Some(Ok(machine)) if machine.incarnation() == member.incarnation => Fate::Exists(machine),
             Some(Err(_)) => Fate::Unreadable,
             Some(Ok(_)) | None => Fate::Gone,
         };
@@ -102,10 +100,10 @@ impl Launcher<'_> {
             let meta = &machine.metadata;
             keys::has_finalizer(meta, keys::FINALIZER)
                 && !(machine.is_deleting() || keys::is_marked(meta, keys::PAUSED) || machine.state() == Some(State::Failed))
-                && !self.cx.launches.has_any(&group::member(meta.uid.as_deref().unwrap_or_default()))
+                && !self.cx.launches.has_any(&group::member(&machine.incarnation()))
                 // A launch is retired once its Machines are bound, and this one may have been since it was read.
                 && self.cx.machines.get(&Key::of(meta)).is_some_and(|newest| newest.vm_id().is_none())
-                && machine.vm_id().is_none()
+                && machine.record().is_none()
                 && gate::obstacle(machine, Some(&self.view)).is_none()
         };
         let candidate = |machine: &Arc<Machine>| {
@@ -186,6 +184,7 @@ impl Launcher<'_> {
             placement,
             image: config.vm.image.clone(),
             disk_gib: config.vm.disk_gib,
+            tags: config.vm.tags.clone(),
             user_data: bootstrap::user_data(&Boot {
                 config,
                 profile: &infrastructure.boot,
@@ -276,7 +275,11 @@ impl Launcher<'_> {
     }
 
     fn reject(&self, members: &[Member], error: &drover_provider::Error) {
-        self.site.launcher.lock().rejected.extend(members.iter().map(|member| (member.uid.clone(), error.clone())));
+        self.site
+            .launcher
+            .lock()
+            .rejected
+            .extend(members.iter().map(|member| (member.incarnation.clone(), error.clone())));
         wiring::wake_unbound(self.cx, &self.site.key);
     }
 

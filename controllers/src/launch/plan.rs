@@ -30,7 +30,7 @@ pub struct Memory {
     pub progress: HashMap<String, Progress>,
     /// By shape.
     pub refusals: HashMap<String, Refusals>,
-    /// Machines whose VM can never exist, by uid.
+    /// Machines whose VM can never exist, by incarnation.
     pub rejected: HashMap<String, Error>,
     /// New launches wait until then, so that a trickle of Machines is still launched in batches.
     pub next_round: Timestamp,
@@ -55,7 +55,7 @@ pub struct Refusals {
 impl Memory {
     /// Why the Machine has no VM yet, if the cloud gave a reason.
     pub fn trouble(&self, machine: &Machine) -> Option<Error> {
-        let rejected = machine.metadata.uid.as_ref().and_then(|uid| self.rejected.get(uid)).cloned();
+        let rejected = self.rejected.get(&machine.incarnation()).cloned();
         rejected.or_else(|| {
             (!self.refusals.is_empty()).then(|| self.refusals.get(&shape(&machine.spec.config))?.last.clone())?
         })
@@ -244,7 +244,7 @@ mod tests {
         let members = ["a", "b"].map(|name| Member::of(&machine(name, json!({}))));
         let request = json!({
             "id": "id", "count": 2, "role": "Worker", "version": "v1.34.3", "kubeadmVersion": "v1.34.3",
-            "placement": {"spot": false}, "userData": "",
+            "placement": {"spot": false}, "userData": "", "tags": {},
         });
         let token = crate::bootstrap::Token::generate();
         let frozen = json!({"request": request, "members": members, "shape": "", "applied": {"version": "v1.34.3"}, "token": token});

@@ -42,7 +42,7 @@ pub struct Frozen {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub name: String,
-    pub uid: String,
+    pub incarnation: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -77,15 +77,12 @@ impl Outcome {
 pub enum Slot {
     /// The cloud may or may not have made its VM.
     Pending,
-    Launched(String, Box<MachineRecord>),
+    Launched(Box<MachineRecord>),
 }
 
 impl Member {
     pub fn of(machine: &Machine) -> Self {
-        Self {
-            name: machine.metadata.name.clone().unwrap_or_default(),
-            uid: machine.metadata.uid.clone().unwrap_or_default(),
-        }
+        Self { name: machine.metadata.name.clone().unwrap_or_default(), incarnation: machine.incarnation() }
     }
 }
 
@@ -96,18 +93,21 @@ impl Launch {
         &members[..self.outcome.as_ref().map_or(usize::MAX, |outcome| outcome.vms.len()).min(members.len())]
     }
 
-    pub fn slot(&self, uid: &str) -> Option<Slot> {
-        let index = self.claimed().iter().position(|member| member.uid == uid)?;
+    pub fn slot(&self, incarnation: &str) -> Option<Slot> {
+        let index = self.claimed().iter().position(|member| member.incarnation == incarnation)?;
         let Some(outcome) = &self.outcome else { return Some(Slot::Pending) };
         let record = MachineRecord {
             machine: self.frozen.members[index].name.clone(),
+            provider_id: outcome.vms[index].clone(),
+            tags: self.frozen.request.tags.clone(),
+            update: None,
             launched_at: outcome.launched_at,
             vm_type: outcome.vm_type.clone(),
             image_id: outcome.image_id.clone(),
             zone: outcome.zone.clone(),
             applied: self.frozen.applied.clone(),
         };
-        Some(Slot::Launched(outcome.vms[index].clone(), Box::new(record)))
+        Some(Slot::Launched(Box::new(record)))
     }
 
     pub fn created(&self) -> Timestamp {
@@ -119,7 +119,7 @@ impl Frozen {
     /// Named after its first Machine, so that a manager that died while storing it cannot store a second.
     pub fn secret(&self, cluster: &ObjectMeta, cluster_id: &str) -> Secret {
         let cluster_name = cluster.name.clone().unwrap_or_default();
-        let first = self.members.first().map(|member| member.uid.as_str()).unwrap_or_default();
+        let first = self.members.first().map(|member| member.incarnation.as_str()).unwrap_or_default();
         let labels = [
             (keys::CLUSTER_LABEL, cluster_name.as_str()),
             (keys::CLUSTER_ID_LABEL, cluster_id),
@@ -160,7 +160,7 @@ impl Stored for Launch {
     const LABEL: Option<&'static str> = Some(keys::LAUNCH_LABEL);
 
     fn groups(meta: &ObjectMeta, launch: Option<&Self>) -> Vec<String> {
-        let members = launch.into_iter().flat_map(Self::claimed).map(|member| group::member(&member.uid));
+        let members = launch.into_iter().flat_map(Self::claimed).map(|member| group::member(&member.incarnation));
         cluster_of(meta, None).iter().map(group::cluster).chain(members).collect()
     }
 }

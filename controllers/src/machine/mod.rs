@@ -1,23 +1,28 @@
 //! The Machine controller. It calls no cloud itself: `launch` and `vms` do that for many Machines at once.
 
+mod errand;
 mod plan;
 mod report;
+mod retire;
 #[cfg(test)]
 mod tests;
+mod update;
 
 use std::sync::Arc;
 
-use drover_api::{Cluster, Machine, Timestamp, keys, names, to_json};
+use drover_api::{Cluster, Machine, MachineRecord, Timestamp, keys, names, to_json};
+pub use errand::Look;
 use plan::{Action, NodeView, Observed};
 use serde_json::json;
+pub use update::change;
 
 use crate::{
     context::Context,
     launch,
-    runtime::{Error, Key, Next, Result, finalizers},
-    site::Site,
+    runtime::{Error, Key, Next, Result, cloud, finalizers},
+    site::{Cloud, Site},
     vms,
-    workload::Link,
+    workload::{Link, task},
 };
 
 pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
@@ -50,11 +55,14 @@ async fn step(cx: &Context, key: &Key) -> Result<Next> {
                 None if !seen.vm.is_gone() => site.vms.lock().forget(id),
                 None => {}
             }
+            if site.vms.lock().order(id, plan.order.as_ref()) {
+                cx.queues.vms.wake(&site.key);
+            }
         }
         let mut report = plan.report;
-        let mut result = Ok(Next::default());
+        let mut result = Ok(Next::at(plan.again));
         if let Some(action) = plan.action {
-            match act(cx, &machine, &link, action).await {
+            match act(cx, &seen, cluster.as_ref(), &link, action).await {
                 Ok(()) => continue,
                 Err(error) if error.is_stale() || error.may_have_landed() => return Err(error),
                 Err(error) => {
@@ -63,7 +71,7 @@ async fn step(cx: &Context, key: &Key) -> Result<Next> {
                 }
             }
         }
-        let status = report.map(|report| report::status(&seen, report, Timestamp::now()));
+        let status = report.map(|report| report::status(&seen, report));
         if let Some(status) = status.filter(|status| machine.status.as_ref() != Some(status)) {
             cx.machines.set_status(&machine.metadata, &status).await?;
             if status.phase != machine.phase() {
@@ -84,7 +92,10 @@ fn observe<'a>(
     let record = machine.record();
     let id = machine.vm_id().filter(|_| record.is_some());
     Observed {
+        now: Timestamp::now(),
         machine,
+        order: site.zip(id).and_then(|(site, id)| site.vms.lock().outcome(id)),
+        look: site.zip(machine.metadata.uid.as_ref()).and_then(|(site, uid)| site.looks.lock().get(uid).cloned()),
         cluster: cluster.map(|(cluster, site)| site.view(cx, cluster)),
         launch: launch::of_machine(cx, machine),
         trouble: site.filter(|_| id.is_none()).and_then(|site| site.launcher.lock().trouble(machine)),
@@ -101,34 +112,69 @@ fn observe<'a>(
     }
 }
 
-async fn act(cx: &Context, machine: &Machine, link: &Link, action: Action) -> Result<()> {
-    let meta = &machine.metadata;
-    let workload =
-        || link.workload().ok_or_else(|| Error::Unanswered("the cluster's API server does not answer".into()));
-    match action {
+async fn act(
+    cx: &Context,
+    seen: &Observed<'_>,
+    cluster: Option<&(Arc<Cluster>, Arc<Site>)>,
+    link: &Link,
+    action: Action,
+) -> Result<()> {
+    let (machine, meta) = (seen.machine, &seen.machine.metadata);
+    let silent = || Error::Unanswered("the cluster's API server does not answer".into());
+    let (workload, cluster) = (|| link.workload().ok_or_else(silent), || cluster.ok_or_else(silent));
+    let uid = meta.uid.clone().unwrap_or_default();
+    let (subject, finding) = match action {
+        Action::Drain(node, cordoned) => (cordoned, errand::drain(workload()?.as_ref(), &node, cordoned).await),
+        Action::Apply(node, update) => {
+            (update.since, errand::apply(&cluster()?.1, workload()?.as_ref(), machine, &node, &update).await)
+        }
         Action::Adopt => {
             let labels = json!({keys::CLUSTER_LABEL: machine.spec.cluster_name});
-            cx.machines
+            return cx
+                .machines
                 .patch(
                     meta,
                     json!({"metadata": {"finalizers": finalizers(meta, keys::FINALIZER, true), "labels": labels}}),
                 )
-                .await
+                .await;
         }
-        Action::Bind(id, record) => {
-            let mut patch = json!({"metadata": {"annotations": {keys::RECORD: to_json(&record).to_string()}}, "spec": {"providerID": id}});
-            // A pool's Machine takes another of the pool's zones when its own has no capacity.
-            if machine.spec.failure_domain.is_some() && record.zone.is_some() && keys::owner_uid(meta).is_some() {
-                patch["spec"]["failureDomain"] = json!(record.zone);
-            }
-            cx.machines.patch(meta, patch).await
+        Action::Record(record) => return store(cx, machine, &record).await,
+        Action::ProvideThenRecord(version, record) => {
+            cloud(Cloud::of(cx, &cluster()?.0).await?.provider.provide(version)).await?;
+            return store(cx, machine, &record).await;
         }
-        Action::PatchNode(node, patch) => workload()?.nodes.patch(&node.metadata, patch).await,
-        Action::DeleteNode(node) => workload()?.nodes.delete(&node.metadata).await,
+        Action::EndTask(pod, record) => {
+            task::remove(&workload()?.client, &pod).await?;
+            return store(cx, machine, &record).await;
+        }
+        Action::Unbind => {
+            let annotations = json!({keys::RECORD: null, keys::VMS_REPLACED: (machine.vms_replaced() + 1).to_string()});
+            return cx
+                .machines
+                .patch(meta, json!({"metadata": {"annotations": annotations}, "spec": {"providerID": ""}}))
+                .await;
+        }
+        Action::PatchNode(node, patch) => return workload()?.nodes.patch(&node.metadata, patch).await,
+        Action::DeleteNode(node) => return workload()?.nodes.delete(&node.metadata).await,
         Action::Release => {
             cx.machines.release(meta).await?;
+            cluster().map(|(_, site)| site.looks.lock().remove(&uid)).ok();
             tracing::info!(vm = machine.vm_id(), "the Machine is gone");
-            Ok(())
+            return Ok(());
         }
+    };
+    cluster()?.1.looks.lock().insert(uid, Look::after(seen.look.as_ref(), subject, finding, Timestamp::now()));
+    Ok(())
+}
+
+async fn store(cx: &Context, machine: &Machine, record: &MachineRecord) -> Result<()> {
+    // The API server lets an id change only by way of the empty one.
+    let id = if machine.vm_id().is_some_and(|id| id != record.provider_id) { "" } else { &record.provider_id };
+    let mut patch =
+        json!({"metadata": {"annotations": {keys::RECORD: to_json(record).to_string()}}, "spec": {"providerID": id}});
+    // A pool's Machine takes another of the pool's zones when its own has no capacity.
+    if machine.spec.failure_domain.is_some() && record.zone.is_some() && keys::owner_uid(&machine.metadata).is_some() {
+        patch["spec"]["failureDomain"] = json!(record.zone);
     }
+    cx.machines.patch(&machine.metadata, patch).await
 }

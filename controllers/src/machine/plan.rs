@@ -1,19 +1,22 @@
 //! Decides one Machine's next step, and what it reports.
 
-use std::sync::Arc;
+use std::{
+    ops::ControlFlow::{Break, Continue},
+    sync::Arc,
+};
 
 use drover_api::{
-    Fingerprint, Machine, MachineRecord, OperationKind as Kind, Phase, SignedDuration, State, Step, Timestamp, Truth,
-    Verdict, keys,
+    Machine, MachineRecord, OperationKind as Kind, Phase, SignedDuration, State, Step, Timestamp, Truth, Update,
+    Verdict, Version, keys,
 };
-use drover_provider::{Error, VmState};
-use serde_json::Value;
+use drover_provider::{Error, TagChange, VmState};
+use serde_json::{Value, json};
 
-use super::report::Report;
+use super::{errand::Look, report::Report, retire, update};
 use crate::{
     launch::{Slot, gate},
     site::ClusterView,
-    vms::{Sighting, Want},
+    vms::{Order, Sighting, Want},
     workload::Node,
 };
 
@@ -21,6 +24,7 @@ use crate::{
 const FIRST_LOOK: SignedDuration = SignedDuration::from_secs(10);
 
 pub struct Observed<'a> {
+    pub now: Timestamp,
     pub machine: &'a Machine,
     pub record: Option<MachineRecord>,
     pub cluster: Option<ClusterView>,
@@ -28,7 +32,10 @@ pub struct Observed<'a> {
     /// Why the cloud has not launched it.
     pub trouble: Option<Error>,
     pub vm: Sighting,
+    /// The VM's last order, and how it went.
+    pub order: Option<(Order, Result<(), Error>)>,
     pub node: NodeView,
+    pub look: Option<Look>,
 }
 
 #[derive(Clone, Debug)]
@@ -40,13 +47,21 @@ pub enum NodeView {
     Present(Arc<Node>),
 }
 
-/// One write.
+/// One write, or one look at work that is under way.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     /// Adds the finalizer and the cluster's label.
     Adopt,
     /// Stores the VM's id and its record.
-    Bind(String, Box<MachineRecord>),
+    Record(Box<MachineRecord>),
+    ProvideThenRecord(Version, Box<MachineRecord>),
+    /// Removes the pod of this name, and stores how it went.
+    EndTask(String, Box<MachineRecord>),
+    /// Forgets a VM that has gone, so that the Machine gets another.
+    Unbind,
+    /// One pass of the drain that began at this time.
+    Drain(Arc<Node>, Timestamp),
+    Apply(Arc<Node>, Box<Update>),
     PatchNode(Arc<Node>, Value),
     DeleteNode(Arc<Node>),
     Release,
@@ -56,6 +71,8 @@ pub enum Action {
 pub struct Plan {
     pub action: Option<Action>,
     pub vm: Option<Want>,
+    pub order: Option<Order>,
+    pub again: Option<Timestamp>,
     /// Written if there is no action, or if it fails. `None` leaves the status as it is.
     pub report: Option<Report>,
 }
@@ -73,11 +90,15 @@ impl From<Action> for Plan {
 }
 
 impl Plan {
-    fn wanting(self, want: Want) -> Self {
+    pub fn wanting(self, want: Want) -> Self {
         Self { vm: Some(want), ..self }
     }
 
-    fn after(self, action: impl Into<Option<Action>>) -> Self {
+    pub fn again_at(self, again: Option<Timestamp>) -> Self {
+        Self { again, ..self }
+    }
+
+    pub fn after(self, action: impl Into<Option<Action>>) -> Self {
         Self { action: action.into(), ..self }
     }
 }
@@ -96,12 +117,22 @@ pub fn plan(seen: &Observed) -> Plan {
         _ => {}
     }
     match (machine.vm_id(), &seen.record, &seen.launch) {
-        (None, _, Some(Slot::Launched(id, record))) => Action::Bind(id.clone(), record.clone()).into(),
-        (Some(id), Some(record), _) if machine.stored_record().is_none() => {
-            Action::Bind(id.into(), Box::new(record.clone())).into()
+        (None, None, Some(Slot::Launched(record))) => Action::Record(record.clone()).into(),
+        // One of the two places that name the VM has been edited.
+        (id, Some(record), _) if id != Some(&record.provider_id) || machine.stored_record().is_none() => {
+            Action::Record(Box::new(record.clone())).into()
         }
-        (Some(_), Some(_), _) if machine.is_deleting() => delete(seen),
-        (Some(_), Some(record), _) => run(seen, record),
+        (_, Some(record), _) => match &seen.cluster {
+            None => Report::running(
+                if machine.is_deleting() { Phase::Deleting } else { Phase::Unknown },
+                cluster_missing(machine),
+            )
+            .into(),
+            Some(cluster) if machine.is_deleting() => {
+                retire::delete(seen, cluster).break_value().unwrap_or_else(|| Action::Release.into())
+            }
+            Some(cluster) => run(seen, record, cluster),
+        },
         (_, _, Some(Slot::Pending)) if machine.is_deleting() => {
             let verdict = Verdict::working("Deleting", "waiting for the cloud to say whether its launch made a VM");
             Report::during(Phase::Deleting, Kind::Delete, Step::Launch, verdict).failing(seen.trouble.as_ref()).into()
@@ -113,7 +144,7 @@ pub fn plan(seen: &Observed) -> Plan {
             );
             Report::failed("ForeignProviderID", why).into()
         }
-        (None, ..) => create(seen),
+        (None, None, _) => create(seen),
     }
 }
 
@@ -123,7 +154,7 @@ fn create(seen: &Observed) -> Plan {
     }
     let launching = Report::during(
         Phase::Provisioning,
-        Kind::Create,
+        creating(seen.machine),
         Step::Launch,
         Verdict::working("Provisioning", "launching a VM"),
     );
@@ -140,121 +171,123 @@ fn create(seen: &Observed) -> Plan {
         {
             Plan::default()
         }
-        Some(verdict) => Report::during(Phase::Waiting, Kind::Create, Step::WaitForCluster, verdict).into(),
+        Some(verdict) => Report::during(Phase::Waiting, creating(seen.machine), Step::WaitForCluster, verdict).into(),
         None => launching.failing(seen.trouble.as_ref()).into(),
     }
 }
 
-fn run(seen: &Observed, record: &MachineRecord) -> Plan {
+/// A VM that follows another under the same name belongs to the operation that gave that one up.
+fn creating(machine: &Machine) -> Kind {
+    if machine.vms_replaced() == 0 { Kind::Create } else { Kind::Update }
+}
+
+fn run(seen: &Observed, record: &MachineRecord, cluster: &ClusterView) -> Plan {
     let machine = seen.machine;
-    let id = machine.vm_id().unwrap_or_default();
-    if seen.vm.is_gone() || machine.state() == Some(State::Failed) {
-        let report = Report::failed("VmGone", format!("VM {id} no longer exists; delete this Machine to replace it"));
-        // Only the cloud's own word ends a Node: a status can be edited.
-        let plan = Plan::from(report);
-        return match &seen.node {
-            NodeView::Present(node) if node.metadata.deletion_timestamp.is_some() => plan,
-            NodeView::Present(node) if seen.vm.is_gone() => plan.after(Action::DeleteNode(node.clone())),
-            NodeView::Present(_) => plan.wanting(Want::Watch(Timestamp::UNIX_EPOCH)),
-            _ => plan,
-        };
+    let is_giving_up_vm = record.updating().is_some_and(|update| update.step == Step::Terminate);
+    if !is_giving_up_vm && (seen.vm.is_gone() || machine.state() == Some(State::Failed)) {
+        return lost(seen);
     }
-    let Some(cluster) = &seen.cluster else {
-        return Report::running(Phase::Unknown, cluster_missing(machine)).into();
-    };
+    if let Some(update) = record.updating() {
+        return update::advance(seen, record, update, cluster).break_value().unwrap_or_else(|| Action::Unbind.into());
+    }
+    if matches!(seen.node, NodeView::NotKnownYet) && cluster.initialized {
+        return Plan::default();
+    }
+    let has_node = matches!(seen.node, NodeView::Present(_));
     // A launch is kept until all its Machines have joined.
     let has_joined = seen.launch.is_none() || machine.state() == Some(State::Running);
-    let joining = |what: String| {
-        let report = Report::during(Phase::Joining, Kind::Create, Step::Join, Verdict::working("Joining", what));
-        Plan::from(report).wanting(Want::Watch(record.launched_at + FIRST_LOOK))
+    let held_back = match update::begin(seen, record, cluster, has_joined || has_node) {
+        Break(plan) => return plan,
+        Continue(held_back) => held_back,
+    };
+    let mut plan = health(seen, record, has_joined);
+    let Some(report) = plan.report.as_mut().filter(|report| report.phase.state() == State::Running) else {
+        return plan;
+    };
+    if let Some(verdict) = held_back.filter(|_| report.phase == Phase::Ready || record.update.is_some()) {
+        report.verdict = verdict.with_ready(report.verdict.ready);
+    }
+    retag(seen, record, plan)
+}
+
+fn lost(seen: &Observed) -> Plan {
+    let id = seen.machine.vm_id().unwrap_or_default();
+    let plan =
+        Plan::from(Report::failed("VmGone", format!("VM {id} no longer exists; delete this Machine to replace it")));
+    match &seen.node {
+        NodeView::Present(node) if node.metadata.deletion_timestamp.is_some() => plan,
+        // Only the cloud's own word ends a Node: a status can be edited.
+        NodeView::Present(node) if seen.vm.is_gone() => plan.after(Action::DeleteNode(node.clone())),
+        NodeView::Present(_) => plan.wanting(Want::Watch(Timestamp::UNIX_EPOCH)),
+        _ => plan,
+    }
+}
+
+fn health(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Plan {
+    let (machine, id) = (seen.machine, &record.provider_id);
+    let joining = || {
+        let verdict = Verdict::working("Joining", format!("waiting for VM {id} to become a Ready Node"));
+        Plan::from(Report::during(Phase::Joining, creating(machine), Step::Join, verdict))
+            .wanting(Want::Watch(record.launched_at + FIRST_LOOK))
     };
     let ailing =
         |phase, verdict| Plan::from(Report::running(phase, verdict)).wanting(Want::Watch(Timestamp::UNIX_EPOCH));
+    let unhealthy = |reason, why| ailing(Phase::Unhealthy, Verdict::working(reason, why));
     match &seen.node {
         NodeView::Present(node) => {
-            let patch = node.patch_for(&machine.spec.config.node).map(|patch| Action::PatchNode(node.clone(), patch));
+            let patch = node_patch(machine, record, node).map(|patch| Action::PatchNode(node.clone(), patch));
             let plan = match (node.is_ready, has_joined) {
-                (true, _) if patch.is_none() || has_joined => {
-                    Report::running(Phase::Ready, serving(machine, record)).into()
+                (true, _) if patch.is_none() || has_joined => Report::running(Phase::Ready, Verdict::ready()).into(),
+                (_, false) => joining(),
+                _ if seen.vm.state == Some(VmState::Stopped) => {
+                    unhealthy("VmStopped", format!("VM {id} is stopped; start it, or delete this Machine"))
                 }
-                (_, false) => joining(format!("waiting for VM {id} to become a Ready Node")),
-                (_, true) if seen.vm.state == Some(VmState::Stopped) => ailing(
-                    Phase::Unhealthy,
-                    Verdict::working("VmStopped", format!("VM {id} is stopped; start it, or delete this Machine")),
-                ),
-                (_, true) => {
-                    let why = format!("Node {} is not Ready: {}", node.name(), node.trouble);
-                    ailing(Phase::Unhealthy, Verdict::working("NodeNotReady", why))
-                }
+                _ => unhealthy("NodeNotReady", format!("Node {} is not Ready: {}", node.name(), node.trouble)),
             };
             plan.after(patch)
         }
-        NodeView::NotKnownYet if cluster.initialized => Plan::default(),
-        _ if !has_joined => joining(format!("waiting for VM {id} to become a Ready Node")),
-        NodeView::Absent => {
-            let why = format!("no Node has the provider id {id}; restart its kubelet, or delete this Machine");
-            ailing(Phase::Unhealthy, Verdict::working("NodeMissing", why))
-        }
+        _ if !has_joined => joining(),
+        NodeView::Absent => unhealthy(
+            "NodeMissing",
+            format!("no Node has the provider id {id}; restart its kubelet, or delete this Machine"),
+        ),
         NodeView::NotKnownYet | NodeView::Unreachable => {
             ailing(Phase::Unknown, unreachable(machine).with_ready(Truth::Unknown))
         }
     }
 }
 
-fn serving(machine: &Machine, record: &MachineRecord) -> Verdict {
-    if Fingerprint::of(&machine.spec.config) == record.applied {
-        return Verdict::ready();
-    }
-    Verdict::stalled(
-        "NeedsNewVm",
-        "the spec has changed since the VM was launched; delete this Machine and create it again",
-    )
-    .with_ready(true)
+/// Gives the Node its labels and taints, and then lifts a cordon of drover's that no operation needs any more.
+fn node_patch(machine: &Machine, record: &MachineRecord, node: &Node) -> Option<Value> {
+    let mut wanted = machine.spec.config.node.clone();
+    // A taint that evicts comes only after the drain that it was given.
+    wanted.taints.retain(|taint| {
+        !taint.evicts() || record.applied.evicting_taints().any(|applied| applied == taint.to_string())
+    });
+    node.patch_for(&wanted).or_else(|| {
+        let stays_cordoned = node.cordon()?.was_cordoned && node.is_cordoned;
+        Some(json!({"metadata": {"annotations": {keys::DRAIN: null}}, "spec": {"unschedulable": stays_cordoned.then_some(true)}}))
+    })
 }
 
-fn delete(seen: &Observed) -> Plan {
-    let machine = seen.machine;
-    let report = |step, verdict| Report::during(Phase::Deleting, Kind::Delete, step, verdict);
-    let Some(cluster) = &seen.cluster else {
-        return report(Step::Terminate, cluster_missing(machine)).into();
+fn retag(seen: &Observed, record: &MachineRecord, plan: Plan) -> Plan {
+    let wanted = &seen.machine.spec.config.vm.tags;
+    if plan.action.is_some() || *wanted == record.tags {
+        return plan;
+    }
+    let order = Order::Retag(TagChange::between(&record.tags, wanted));
+    let report = match &seen.order {
+        Some((done, Ok(()))) if *done == order => {
+            return Action::Record(Box::new(MachineRecord { tags: wanted.clone(), ..record.clone() })).into();
+        }
+        Some((_, Err(error))) if !error.code.is_transient() => plan.report.map(|report| {
+            let verdict = Verdict::stalled(error.code.to_string(), format!("cannot tag the VM: {}", error.message));
+            Report { verdict: verdict.with_ready(report.verdict.ready), ..report }
+        }),
+        // A status of this generation would say that the tags are there. News of its health cannot wait, though.
+        _ => plan.report.filter(|report| Some(report.phase) != seen.machine.phase()),
     };
-    if !seen.vm.is_gone() {
-        if let Some(hold) = control_plane_hold(machine, cluster) {
-            return Plan::from(report(Step::WaitForCluster, hold)).wanting(Want::Watch(Timestamp::UNIX_EPOCH));
-        }
-        let verdict = Verdict::working("Deleting", format!("terminating VM {}", machine.vm_id().unwrap_or_default()));
-        let error = seen.vm.error.as_ref().filter(|error| error.code != drover_api::ErrorCode::Throttled);
-        return Plan::from(report(Step::Terminate, verdict).failing(error)).wanting(Want::Terminate);
-    }
-    // The Nodes of a cluster that is going, or that has no API server left, go with it.
-    let nodes_go_too = !cluster.existing && (cluster.deleting || !cluster.initialized || machine.is_control_plane());
-    match &seen.node {
-        _ if nodes_go_too => Action::Release.into(),
-        NodeView::Absent => Action::Release.into(),
-        NodeView::Unreachable if cluster.deleting => Action::Release.into(),
-        NodeView::Unreachable => report(Step::DeleteNode, unreachable(machine)).into(),
-        NodeView::NotKnownYet => Plan::default(),
-        NodeView::Present(node) => {
-            let verdict = Verdict::working("Deleting", format!("deleting Node {}", node.name()));
-            let delete = node.metadata.deletion_timestamp.is_none().then(|| Action::DeleteNode(node.clone()));
-            Plan::from(report(Step::DeleteNode, verdict)).after(delete)
-        }
-    }
-}
-
-/// Whoever deletes a control plane Machine, it stays for as long as its cluster needs it.
-fn control_plane_hold(machine: &Machine, cluster: &ClusterView) -> Option<Verdict> {
-    if !machine.is_control_plane() || !cluster.initialized {
-        None
-    } else if !cluster.deleting {
-        let name = &machine.spec.cluster_name;
-        let why = format!(
-            "this Machine holds the only copy of Cluster {name}'s data, and keeps running; delete the Cluster to end it"
-        );
-        Some(Verdict::stalled("LastControlPlaneMachine", why))
-    } else {
-        cluster.has_workers.then(|| Verdict::working("Deleting", "waiting for the workers to go first"))
-    }
+    Plan { order: Some(order), report, ..plan }
 }
 
 fn cluster_missing(machine: &Machine) -> Verdict {
@@ -265,7 +298,7 @@ fn cluster_missing(machine: &Machine) -> Verdict {
     Verdict::stalled("ClusterMissing", why).with_ready(Truth::Unknown)
 }
 
-fn unreachable(machine: &Machine) -> Verdict {
+pub fn unreachable(machine: &Machine) -> Verdict {
     let why = format!("the API server of Cluster {} does not answer; see its conditions", machine.spec.cluster_name);
     Verdict::working("ClusterUnreachable", why)
 }

@@ -1,8 +1,8 @@
 //! Turns what a plan says of a Machine into its status.
 
 use drover_api::{
-    Activity, ErrorCode, MachineStatus, NameRef, Operation, OperationKind, OperationState, Phase, Step, Timestamp,
-    Verdict, api_time, keys,
+    Activity, ErrorCode, InProgress, MachineStatus, NameRef, Operation, OperationKind, OperationState, Phase, Step,
+    Timestamp, Verdict, api_time, keys,
 };
 use drover_provider::Error;
 
@@ -40,7 +40,8 @@ impl Report {
     }
 }
 
-pub fn status(seen: &Observed, mut report: Report, now: Timestamp) -> MachineStatus {
+pub fn status(seen: &Observed, mut report: Report) -> MachineStatus {
+    let (now, update) = (seen.now, seen.record.as_ref().and_then(|record| record.update.as_ref()));
     let (meta, before) = (&seen.machine.metadata, seen.machine.status.clone().unwrap_or_default());
     // A cloud words the same error anew each time, and writing each would never end.
     if let Some(last) =
@@ -50,6 +51,7 @@ pub fn status(seen: &Observed, mut report: Report, now: Timestamp) -> MachineSta
     }
     let (node_ref, addresses) = match &seen.node {
         NodeView::Present(node) => (Some(NameRef { name: node.name().into() }), node.addresses.clone()),
+        _ if seen.record.is_none() => (None, Vec::new()),
         _ => (before.node_ref.clone(), before.addresses.clone()),
     };
     let requested_by = keys::annotation(meta, keys::REQUESTED_BY).or(last_editor(meta));
@@ -58,17 +60,37 @@ pub fn status(seen: &Observed, mut report: Report, now: Timestamp) -> MachineSta
         phase: Some(report.phase),
         node_ref,
         addresses,
-        last_operation: Some(operation(before.last_operation, &report, requested_by, now)),
+        last_operation: Some(operation(
+            before.last_operation,
+            &report,
+            update.is_some_and(|update| update.failure.is_some()),
+            requested_by,
+            now,
+        )),
         applied: seen.record.as_ref().map(drover_api::MachineRecord::mirror),
+        in_progress: update
+            .filter(|update| update.failure.is_none())
+            .map(|update| InProgress { version: update.to.version, checksum: update.to.checksum() }),
         conditions: report.verdict.conditions(&before.conditions, meta.generation, now),
         observed_generation: meta.generation,
     }
 }
 
-fn operation(last: Option<Operation>, report: &Report, requested_by: Option<&str>, now: Timestamp) -> Operation {
-    let kind =
-        report.doing.map(|(kind, _)| kind).or(last.as_ref().map(|last| last.kind)).unwrap_or(OperationKind::Create);
-    let is_over = |last: &Operation| last.state == OperationState::Successful;
+fn operation(
+    last: Option<Operation>,
+    report: &Report,
+    update_failed: bool,
+    requested_by: Option<&str>,
+    now: Timestamp,
+) -> Operation {
+    let kind = report
+        .doing
+        .map(|(kind, _)| kind)
+        .or(update_failed.then_some(OperationKind::Update))
+        .or(last.as_ref().map(|last| last.kind))
+        .unwrap_or(OperationKind::Create);
+    // An operation that the provider refused is still being tried. One that failed otherwise is not.
+    let is_over = |last: &Operation| last.state != OperationState::Processing && last.error_code.is_none();
     let last =
         last.filter(|last| last.kind == kind && !(is_over(last) && report.doing.is_some())).unwrap_or_else(|| {
             Operation {
@@ -90,12 +112,17 @@ fn operation(last: Option<Operation>, report: &Report, requested_by: Option<&str
             error_code.is_some_and(|code| !code.is_transient()) && report.verdict.activity != Activity::Settled;
         let state = if failed { OperationState::Failed } else { OperationState::Processing };
         Operation { state, step, description, error_code, ..last.clone() }
-    } else if is_over(&last) {
+    } else if is_over(&last) && !update_failed {
         return last;
-    } else if report.phase == Phase::Failed {
+    } else if report.phase == Phase::Failed || update_failed {
         Operation { state: OperationState::Failed, description, ..last.clone() }
     } else {
-        let description = "the Node has joined".into();
+        let description = if kind == OperationKind::Create {
+            "the Node has joined"
+        } else {
+            "the Machine has what its spec asks for"
+        }
+        .into();
         Operation { state: OperationState::Successful, step, description, error_code, ..last.clone() }
     };
     if next == last { last } else { Operation { last_update_time: api_time(now), ..next } }

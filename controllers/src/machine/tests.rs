@@ -26,6 +26,9 @@ pub fn healthy() -> Case {
     let spec = json!({"clusterName": "c", "version": "v1.34.3", "providerID": "sim://a"});
     let record = MachineRecord {
         machine: "m".into(),
+        provider_id: "sim://a".into(),
+        tags: Default::default(),
+        update: None,
         launched_at: Timestamp::UNIX_EPOCH,
         vm_type: "t".into(),
         image_id: "i".into(),
@@ -58,7 +61,10 @@ impl Case {
     }
 
     fn unbound(self) -> Self {
-        Self { node: NodeView::Absent, ..self.with(json!({"spec": {"providerID": null}})) }
+        Self {
+            node: NodeView::Absent,
+            ..self.with(json!({"metadata": {"annotations": null}, "spec": {"providerID": null}}))
+        }
     }
 
     fn control_plane(self) -> Self {
@@ -75,8 +81,19 @@ impl Case {
         let machine: Machine = serde_json::from_value(self.machine).unwrap();
         let vm = Sighting { state: self.vm, error: None };
         let (cluster, launch, node) = (Some(self.cluster), self.launch, self.node);
-        let plan =
-            plan(&Observed { machine: &machine, record: machine.record(), cluster, launch, trouble: None, vm, node });
+        let (now, order, look) = (Timestamp::UNIX_EPOCH, None, None);
+        let plan = plan(&Observed {
+            now,
+            order,
+            look,
+            machine: &machine,
+            record: machine.record(),
+            cluster,
+            launch,
+            trouble: None,
+            vm,
+            node,
+        });
         match (plan.action, plan.vm, plan.report) {
             (Some(Action::Release), ..) => "release".into(),
             (Some(action), ..) => format!("{action:?}").split('(').next().unwrap().into(),
@@ -92,11 +109,10 @@ impl Case {
 fn a_machine_takes_the_right_next_step() {
     let gone = Some(VmState::Terminated);
     let launched = || {
-        Some(Slot::Launched(
-            "sim://a".into(),
-            Box::new(serde_json::from_value::<Machine>(healthy().machine).unwrap().record().unwrap()),
-        ))
+        Some(Slot::Launched(Box::new(serde_json::from_value::<Machine>(healthy().machine).unwrap().record().unwrap())))
     };
+    let pool = json!({"apiVersion": drover_api::API_VERSION, "kind": "MachineSet", "name": "set", "uid": "1", "controller": true});
+    let hook = |prefix: &str| json!({"metadata": {"annotations": {format!("{prefix}backup"): ""}}});
     let cases = [
         (healthy(), "Ready"),
         (Case { node: node(false), ..healthy() }, "Unhealthy NodeNotReady"),
@@ -107,8 +123,25 @@ fn a_machine_takes_the_right_next_step() {
         (Case { vm: gone, ..healthy() }, "DeleteNode"),
         (Case { vm: gone, node: NodeView::Absent, ..healthy() }, "Failed VmGone"),
         (healthy().with(json!({"status": {"state": "Failed"}})), "Failed VmGone"),
+        (healthy().with(json!({"spec": {"providerID": ""}})), "Record"),
+        (healthy().with(json!({"spec": {"version": "v1.35.0"}})), "VersionSkew"),
+        (healthy().with(json!({"spec": {"updatePolicy": "InPlace", "vm": {"diskGiB": 9}}})), "NeedsNewVm"),
+        (healthy().with(json!({"spec": {"vm": {"diskGiB": 9}}})), "Record"),
+        (
+            healthy().with(json!({"spec": {"vm": {"diskGiB": 9}}, "metadata": {"ownerReferences": [pool]}})),
+            "WaitingForPool",
+        ),
+        (healthy().deleted(), "PatchNode"),
+        (healthy().deleted().with(hook(keys::PRE_DRAIN_HOOK)), "Draining WaitingForHook"),
+        (
+            Case { node: NodeView::Absent, ..healthy().deleted().with(hook(keys::PRE_TERMINATE_HOOK)) },
+            "Deleting WaitingForHook",
+        ),
+        (Case { node: NodeView::Unreachable, ..healthy().deleted() }, "Draining ClusterUnreachable"),
+        (healthy().deleted().in_cluster(|cluster| cluster.deleting = true), "terminate"),
+        (healthy().deleted().in_cluster(|cluster| (cluster.deleting, cluster.existing) = (true, true)), "PatchNode"),
         (healthy().unbound(), "Provisioning Provisioning"),
-        (Case { launch: launched(), ..healthy().unbound() }, "Bind"),
+        (Case { launch: launched(), ..healthy().unbound() }, "Record"),
         (healthy().unbound().with(json!({"spec": {"version": "v1.35.0"}})), "Waiting VersionSkew"),
         (healthy().unbound().control_plane(), "Waiting ControlPlaneLost"),
         (
@@ -117,7 +150,7 @@ fn a_machine_takes_the_right_next_step() {
         ),
         (healthy().unbound().deleted(), "release"),
         (Case { launch: Some(Slot::Pending), ..healthy().unbound().deleted() }, "Deleting Deleting"),
-        (Case { launch: launched(), ..healthy().unbound().deleted() }, "Bind"),
+        (Case { launch: launched(), ..healthy().unbound().deleted() }, "Record"),
         (Case { node: NodeView::Absent, ..healthy().deleted() }, "terminate"),
         (Case { vm: gone, ..healthy().deleted() }, "DeleteNode"),
         (Case { vm: gone, node: NodeView::Absent, ..healthy().deleted() }, "release"),

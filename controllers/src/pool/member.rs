@@ -1,10 +1,13 @@
 //! A Machine as its pool's planner sees it.
 
-use drover_api::{Machine, PoolSpec, READY, State, Timestamp, Truth, find_condition, keys, names};
+use drover_api::{
+    Actual, Change, Fingerprint, Forbidden, Machine, MachineSet, Method, READY, SignedDuration, State, Step, Timestamp,
+    Truth, Wanted, find_condition, keys,
+};
 
 use crate::{
+    launch::shape,
     runtime::{Entry, entry_meta},
-    workload::Workload,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -12,58 +15,221 @@ pub struct Member {
     pub created: Timestamp,
     pub zone: Option<String>,
     pub health: Health,
+    /// When it last became Ready.
+    pub ready_since: Option<Timestamp>,
     pub leaving: bool,
     /// Picked for the next scale-down.
     pub marked: bool,
+    /// Stands in while others are updated in place.
+    pub spare: bool,
     /// Paused, or unreadable.
     pub untouchable: bool,
-    pub up_to_date: bool,
+    /// What it takes to bring it to the goal. `None` if it is in the goal's set, and has all that the goal asks for.
+    pub needs: Option<Method>,
+    pub update: Updating,
+    /// The goal's rollout made it or updated it, so it shows whether the goal works.
+    pub is_trial: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Health {
     #[default]
     Available,
-    /// Ready, and available from this time on.
-    Ready(Timestamp),
+    /// Ready, but not yet for long enough.
+    Ready,
+    /// It has served, and may again.
     Unready,
-    /// It has a VM, and its status is missing or behind.
+    /// It has never served.
+    Joining,
+    /// It has a VM, and no status.
     Unobserved,
     Failed,
-    /// Failed, and a replacement would fail in the same way.
+    /// Failed, and a replacement from the goal would fail in the same way.
     Doomed,
 }
 
-impl Member {
-    pub fn of(
-        entry: &Entry<Machine>,
-        pool: &PoolSpec,
-        checksum: &str,
-        workload: Option<&Workload>,
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Updating {
+    #[default]
+    No,
+    /// It may still be called off.
+    Draining,
+    Applying,
+    /// Its update to the goal failed.
+    Failed,
+}
+
+/// What the Machines are measured against.
+pub struct Goal<'a> {
+    pub wanted: Wanted<'a>,
+    /// The set that records it, once there is one.
+    pub set: Option<&'a MachineSet>,
+    pub restart_after: Option<Timestamp>,
+    pub retry: Option<&'a str>,
+    pub min_ready: SignedDuration,
+}
+
+/// Whether the Machine's Node is Ready, where that can be seen.
+pub type NodeCheck<'a> = &'a (dyn Fn(&Machine) -> Option<bool> + Sync);
+
+impl Goal<'_> {
+    fn owns(&self, machine: &Machine) -> bool {
+        self.set.is_some_and(|set| keys::owner_uid(&machine.metadata) == set.metadata.uid.as_deref())
+    }
+
+    pub fn change(&self, machine: &Machine) -> Result<Change, Forbidden> {
+        let has_joined =
+            machine.vm_id().is_some() && (machine.state() != Some(State::Pending) || machine.node_name().is_some());
+        let mut actual = match machine.record() {
+            Some(record) => Actual::of(record, has_joined && machine.state() != Some(State::Failed)),
+            None => Actual {
+                applied: Fingerprint::of(&machine.spec.config),
+                vm_type: None,
+                zone: None,
+                has_joined,
+                restart: None,
+            },
+        };
+        actual.zone = actual.zone.or_else(|| machine.spec.failure_domain.clone());
+        let created = machine.metadata.creation_timestamp.as_ref().map(|time| time.0);
+        // The goal's own Machines are never too old, whatever the clocks say.
+        actual.restart =
+            self.restart_after.filter(|time| !self.owns(machine) && created < Some(*time)).map(|time| time.to_string());
+        self.wanted.change(&actual)
+    }
+
+    /// One member for each entry, and the first reason, if any, for which the goal must not be pursued.
+    pub fn measure(
+        &self,
+        machines: &[Entry<Machine>],
+        node_is_ready: NodeCheck,
         now: Timestamp,
-    ) -> Self {
-        let meta = entry_meta(entry);
-        let known = Self {
-            created: meta.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
-            zone: None,
-            health: Health::Unready,
-            leaving: meta.deletion_timestamp.is_some(),
-            marked: keys::is_marked(meta, keys::DELETE_MACHINE),
-            untouchable: entry.is_err() || keys::is_marked(meta, keys::PAUSED),
-            up_to_date: false,
+    ) -> (Vec<Member>, Option<Forbidden>) {
+        let (checksum, mut forbidden) = (self.wanted.fingerprint.checksum(), None);
+        let revision = self.set.map(|set| set.revision().to_string());
+        let member = |entry: &Entry<Machine>| {
+            let meta = entry_meta(entry);
+            let mut member = Member {
+                created: meta.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
+                health: Health::Unready,
+                leaving: meta.deletion_timestamp.is_some(),
+                marked: keys::is_marked(meta, keys::DELETE_MACHINE),
+                spare: keys::is_marked(meta, keys::SPARE),
+                untouchable: entry.is_err() || keys::is_marked(meta, keys::PAUSED),
+                ..Member::default()
+            };
+            let Ok(machine) = entry else { return member };
+            let (status, owned) = (machine.status.as_ref(), self.owns(machine));
+            let applied = status.and_then(|status| status.applied.as_ref());
+            member.zone = machine.spec.failure_domain.clone().or_else(|| applied?.failure_domain.clone());
+            member.is_trial = owned && keys::annotation(meta, keys::REVISION) == revision.as_deref();
+            (member.health, member.ready_since) = self.health(machine, node_is_ready, now);
+            // Nearly all Machines are settled, and their status shows it without their record being parsed.
+            let is_settled = owned
+                && status.is_some_and(|status| status.in_progress.is_none())
+                && applied.map_or(machine.vm_id().is_none(), |applied| applied.checksum == checksum);
+            if !is_settled {
+                member.update = self.updating(machine, &checksum);
+                member.needs = match self.change(machine) {
+                    Ok(change) => Some(change.method).filter(|method| !(owned && *method == Method::Live)),
+                    Err(why) => {
+                        forbidden = forbidden.take().or((!member.leaving).then_some(why));
+                        Some(Method::Recreate)
+                    }
+                };
+            }
+            // A retried rollout starts afresh with the Machines that never came up.
+            let is_stillborn = matches!(member.health, Health::Joining | Health::Doomed);
+            if member.is_trial && is_stillborn && keys::annotation(meta, keys::RETRY) != self.retry {
+                (member.needs, member.is_trial, member.health) = (Some(Method::Recreate), false, Health::Joining);
+            }
+            if matches!(member.update, Updating::Draining | Updating::Applying)
+                && matches!(member.health, Health::Available | Health::Ready)
+            {
+                (member.health, member.ready_since) = (Health::Unready, None);
+            }
+            member
         };
-        let Ok(machine) = entry else { return known };
-        let applied = machine.status.as_ref().and_then(|status| status.applied.as_ref());
-        let up_to_date = match applied {
-            Some(applied) => applied.checksum == checksum,
-            None => drover_api::Fingerprint::of(&machine.spec.config).checksum() == checksum,
-        };
-        Self {
-            zone: machine.spec.failure_domain.clone(),
-            health: health(machine, pool, workload, now),
-            up_to_date,
-            ..known
+        (machines.iter().map(member).collect(), forbidden)
+    }
+
+    fn updating(&self, machine: &Machine, checksum: &str) -> Updating {
+        let (meta, Some(record)) = (&machine.metadata, machine.record()) else { return Updating::No };
+        let retry = keys::annotation(meta, keys::RETRY);
+        let granted =
+            keys::annotation(meta, keys::UPDATE_GRANTED).filter(|granted| *granted != record.applied.checksum());
+        match &record.update {
+            Some(update) if update.failure.is_none() => {
+                if update.step == Step::Drain {
+                    Updating::Draining
+                } else {
+                    Updating::Applying
+                }
+            }
+            Some(failed)
+                if failed.retry.as_deref() == retry
+                    && granted.is_none_or(|granted| granted == failed.to.checksum()) =>
+            {
+                if failed.to.checksum() == checksum && retry == self.retry { Updating::Failed } else { Updating::No }
+            }
+            _ if granted.is_some() => Updating::Draining,
+            // It has finished, and its status is about to say so.
+            _ if machine.status.as_ref().is_some_and(|status| status.in_progress.is_some()) => Updating::Applying,
+            _ => Updating::No,
         }
+    }
+
+    fn health(&self, machine: &Machine, node_is_ready: NodeCheck, now: Timestamp) -> (Health, Option<Timestamp>) {
+        let Some(status) = machine.status.as_ref().filter(|status| status.state.is_some()) else {
+            let health = match machine.vm_id() {
+                None => Health::Joining,
+                Some(_) if keys::is_marked(&machine.metadata, keys::PAUSED) => Health::Unready,
+                Some(_) => Health::Unobserved,
+            };
+            return (health, None);
+        };
+        let ready = find_condition(&status.conditions, READY).filter(|ready| ready.status == Truth::True);
+        // A status can be behind the Node, as it is just after the manager has started.
+        let since = ready.map(|ready| ready.last_transition_time.0).filter(|_| node_is_ready(machine) != Some(false));
+        let health = match (status.state, since) {
+            (Some(State::Failed), _) => {
+                let refused = status
+                    .last_operation
+                    .as_ref()
+                    .and_then(|last| last.error_code)
+                    .is_some_and(|code| code.is_permanent());
+                if refused && shape(&machine.spec.config) == shape(self.wanted.config) {
+                    Health::Doomed
+                } else {
+                    Health::Failed
+                }
+            }
+            (Some(State::Pending), _) if node_is_ready(machine) != Some(true) => Health::Joining,
+            (_, None) => Health::Unready,
+            (_, Some(since)) if now >= since + self.min_ready => Health::Available,
+            (_, Some(_)) => Health::Ready,
+        };
+        (health, since)
+    }
+}
+
+impl Member {
+    /// It needs more than can be applied live.
+    pub fn is_outdated(&self) -> bool {
+        self.needs > Some(Method::Live)
+    }
+
+    pub fn is_available(&self) -> bool {
+        !self.leaving && self.health == Health::Available
+    }
+
+    pub fn is_busy(&self) -> bool {
+        matches!(self.update, Updating::Draining | Updating::Applying)
+    }
+
+    /// Losing it takes nothing from anyone.
+    pub fn is_worthless(&self) -> bool {
+        matches!(self.health, Health::Joining | Health::Failed | Health::Doomed)
     }
 
     /// The lowest goes first in a scale-down.
@@ -71,32 +237,12 @@ impl Member {
         match self.health {
             _ if self.marked => 0,
             Health::Failed | Health::Doomed => 1,
-            Health::Unready | Health::Unobserved => 2,
-            Health::Ready(_) => 3,
-            Health::Available if !self.up_to_date => 4,
-            Health::Available => 5,
+            Health::Joining => 2,
+            _ if self.spare => 3,
+            Health::Unready | Health::Unobserved => 4,
+            Health::Ready => 5,
+            Health::Available if self.is_outdated() => 6,
+            Health::Available => 7,
         }
     }
-}
-
-fn health(machine: &Machine, pool: &PoolSpec, workload: Option<&Workload>, now: Timestamp) -> Health {
-    let Some(status) = machine.status.as_ref().filter(|status| status.state.is_some()) else {
-        let will_report = machine.vm_id().is_some() && !keys::is_marked(&machine.metadata, keys::PAUSED);
-        return if will_report { Health::Unobserved } else { Health::Unready };
-    };
-    if status.state == Some(State::Failed) {
-        let refused =
-            status.last_operation.as_ref().and_then(|last| last.error_code).is_some_and(|code| code.is_permanent());
-        let same = || crate::launch::shape(&machine.spec.config) == crate::launch::shape(&pool.template.spec);
-        return if refused && same() { Health::Doomed } else { Health::Failed };
-    }
-    let Some(ready) = find_condition(&status.conditions, READY).filter(|ready| ready.status == Truth::True) else {
-        return Health::Unready;
-    };
-    let node = |workload: &Workload| workload.node(&names::vm_identity(machine.vm_id()?)?);
-    if workload.is_some_and(|workload| !node(workload).is_some_and(|node| node.is_ready)) {
-        return Health::Unready;
-    }
-    let available = ready.last_transition_time.0 + pool.min_ready.0;
-    if now >= available { Health::Available } else { Health::Ready(available) }
 }

@@ -2,27 +2,38 @@
 //!
 //! One planner sees all the Machines of a pool, so two controllers never race over one. A deployment's pool spans
 //! its sets; a set without a parent is a pool of one revision.
+//!
+//! ```text
+//! objects ─▶ course (which revision, how fast) ─▶ plan (which Machines) ─▶ run (the writes) ─▶ status
+//! ```
 
+mod course;
 mod kind;
 mod member;
 mod plan;
+pub mod preview;
+#[cfg(test)]
+mod properties;
 mod revisions;
 mod run;
 mod status;
+mod tally;
 mod template;
 
 use std::sync::Arc;
 
-use drover_api::{MachineDeployment, MachineSet, Verdict, keys, to_json};
+use course::{Course, Decision, Facts};
+use drover_api::{Budget, MachineDeployment, SignedDuration, Timestamp, Verdict, keys, to_json};
 use kind::PoolKind;
 use kube::{Resource, ResourceExt};
+use plan::Mode;
 pub use run::Memory;
 use run::Pool;
 use serde_json::json;
 
 use crate::{
     context::{Context, group},
-    runtime::{Key, Next, Result},
+    runtime::{Key, Next, Result, finalizers},
 };
 
 pub async fn reconcile_set(cx: Arc<Context>, key: Key) -> Result<Next> {
@@ -30,14 +41,29 @@ pub async fn reconcile_set(cx: Arc<Context>, key: Key) -> Result<Next> {
         return Ok(Next::default());
     };
     let Some(pool) = Pool::open(&cx, set.as_ref(), vec![set.clone()]).await? else { return Ok(Next::default()) };
-    let last_count = || set.status.as_ref().map(|_| pool.staying()).or((pool.staying() > 0).then(|| pool.staying()));
+    let last_count = || Some(pool.size(&set).0).filter(|count| *count > 0 || set.status.is_some());
     if let Some(patch) = set.completion(last_count) {
         return cx.sets.patch(set.meta(), patch).await.map(|()| Next::now());
     }
     if set.meta().deletion_timestamp.is_some() {
         return pool.wind_up().await;
     }
-    pool.run(&set).await
+    // Like a ReplicaSet, it applies a new template to new Machines only.
+    let budget = Budget { surge: usize::from(u16::MAX), unavailable: usize::MAX };
+    let (fallback, against_template, is_frozen, verdict, again) = Default::default();
+    let members = pool.members(Some(&set));
+    pool.run(&Course {
+        goal: &set,
+        mode: Mode::Hold,
+        budget,
+        members,
+        fallback,
+        against_template,
+        is_frozen,
+        verdict,
+        again,
+    })
+    .await
 }
 
 pub async fn reconcile_deployment(cx: Arc<Context>, key: Key) -> Result<Next> {
@@ -49,8 +75,9 @@ pub async fn reconcile_deployment(cx: Arc<Context>, key: Key) -> Result<Next> {
     let Some(pool) = Pool::open(&cx, deployment.as_ref(), sets.clone()).await? else { return Ok(Next::default()) };
     if let Some(Err(unreadable)) = entries.iter().find(|entry| entry.is_err()) {
         let name = unreadable.metadata.name.as_deref().unwrap_or_default();
-        let why = format!("MachineSet {name} cannot be read: {unreadable}; mend it with kubectl edit");
-        return pool.report(&Verdict::stalled("Unreadable", why)).await;
+        return pool
+            .stall("Unreadable", format!("MachineSet {name} cannot be read: {unreadable}; mend it with kubectl edit"))
+            .await;
     }
     let last_count = || (!sets.is_empty()).then(|| sets.iter().filter_map(|set| set.spec.pool.replicas).sum());
     if let Some(patch) = deployment.completion(last_count) {
@@ -62,23 +89,69 @@ pub async fn reconcile_deployment(cx: Arc<Context>, key: Key) -> Result<Next> {
     if adopt_orphans(&cx, &deployment).await? {
         return Ok(Next::now());
     }
-    let name = revisions::current_name(&deployment);
-    let Some(current) = sets.iter().find(|set| set.name_any() == name) else {
-        if cx.sets.entry(&Key::beside(deployment.meta(), &name)).is_some() {
-            let why = format!("MachineSet {name} exists and is not this deployment's; delete it, or wait for it to go");
-            let next = pool.report(&Verdict::stalled("Conflict", why)).await?;
-            return Ok(Next {
-                at: Some(drover_api::Timestamp::now() + drover_api::SignedDuration::from_secs(2)),
-                ..next
-            });
-        }
-        let set = revisions::new_set(&deployment);
-        return cx.sets.create(set.meta(), &set).await.map(|()| Next::now());
+
+    let node_is_ready = |machine: &_| pool.node_is_ready(machine);
+    let facts = Facts {
+        now: pool.now,
+        deployment: &deployment,
+        sets: &sets,
+        machines: &pool.machines,
+        node_is_ready: &node_is_ready,
+        cluster: pool.cluster_facts(),
     };
-    if record_revisions(&cx, &deployment, &pool, &sets, current).await? {
+    let mut progress = pool.remember(|memory| memory.progress);
+    let decision = course::decide(&facts, &mut progress);
+    pool.remember(|memory| memory.progress = progress);
+    let course = match decision {
+        Decision::Follow(course) => course,
+        Decision::Note(set, record) => {
+            record
+                .failure
+                .iter()
+                .for_each(|failure| tracing::warn!(revision = set.revision(), failure, "the rollout has failed"));
+            return cx
+                .sets
+                .patch(set.meta(), json!({"metadata": {"annotations": {keys::RECORD: to_json(&record).to_string()}}}))
+                .await
+                .map(|()| Next::now());
+        }
+        Decision::Begin(set, record) => {
+            let annotations = revisions::annotations(&deployment, &sets, &record);
+            let new = revisions::new_set(&deployment, &annotations, pool.now);
+            match set {
+                Some(set) => cx.sets.patch(set.meta(), json!({"metadata": {"annotations": annotations}})).await?,
+                None if cx.sets.entry(&Key::of(new.meta())).is_some() => {
+                    pool.stall(
+                        "Conflict",
+                        format!(
+                            "MachineSet {} exists and is not this revision; delete it, or wait for it to go",
+                            new.name_any()
+                        ),
+                    )
+                    .await?;
+                    return Ok(Next::at(Timestamp::now() + SignedDuration::from_secs(2)));
+                }
+                None => cx.sets.create(new.meta(), &new).await?,
+            }
+            return Ok(Next::now());
+        }
+    };
+    let upkeep = revisions::upkeep(&deployment, &sets, &course, |set| pool.size(set));
+    if upkeep.iter().any(|change| !change.is_progress) || (!upkeep.is_empty() && pool.is_report_due()) {
+        for revisions::Upkeep { set, patch, .. } in upkeep {
+            match patch {
+                Some(patch) => cx.sets.patch(set.meta(), patch).await?,
+                None => cx.sets.delete(set.meta()).await?,
+            }
+        }
         return Ok(Next::now());
     }
-    pool.run(current).await
+    let next = pool.run(&course).await?;
+    Ok(if upkeep.is_empty() {
+        next
+    } else {
+        Next { at: next.at.into_iter().chain([pool.now + run::PROGRESS]).min(), ..next }
+    })
 }
 
 /// Takes back the sets that a deployment of this name left behind with `--cascade=orphan`.
@@ -92,32 +165,14 @@ async fn adopt_orphans(cx: &Context, deployment: &MachineDeployment) -> Result<b
             && set.spec.pool.template.spec.role == deployment.spec.pool.template.spec.role
     });
     for set in &orphans {
-        let finalizers = crate::runtime::finalizers(set.meta(), keys::FINALIZER, false);
-        cx.sets.patch(set.meta(), json!({"metadata": {"ownerReferences": [deployment.controller_owner_ref(&())], "finalizers": finalizers}})).await?;
+        let metadata = json!({"ownerReferences": [deployment.controller_owner_ref(&())], "finalizers": finalizers(set.meta(), keys::FINALIZER, false)});
+        cx.sets.patch(set.meta(), json!({"metadata": metadata})).await?;
     }
     Ok(!orphans.is_empty())
 }
 
-/// Brings each set's spec into line. Their counts add up to the deployment's, which is how that count is remembered.
-async fn record_revisions(
-    cx: &Context,
-    deployment: &MachineDeployment,
-    pool: &Pool<'_, MachineDeployment>,
-    sets: &[Arc<MachineSet>],
-    current: &Arc<MachineSet>,
-) -> Result<bool> {
-    let mut unassigned = deployment.spec.pool.replicas.unwrap_or_default();
-    let mut wrote = false;
-    for set in sets.iter().filter(|set| !Arc::ptr_eq(set, current)).chain([current]) {
-        let replicas = if Arc::ptr_eq(set, current) { unassigned } else { pool.staying_in(set).min(unassigned) };
-        unassigned -= replicas;
-        let wanted = revisions::set_spec(&deployment.spec.pool, &set.name_any(), &set.spec.pool, replicas);
-        if wanted != set.spec.pool {
-            cx.sets
-                .patch(set.meta(), json!({"spec": template::difference(&to_json(&set.spec.pool), &to_json(&wanted))}))
-                .await?;
-            wrote = true;
-        }
+impl Course<'_> {
+    fn verdict(&self, own: impl FnOnce() -> Verdict) -> Verdict {
+        self.verdict.clone().unwrap_or_else(own)
     }
-    Ok(wrote)
 }

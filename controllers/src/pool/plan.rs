@@ -1,15 +1,21 @@
-//! Decides every create and delete among the Machines of one pool.
+//! Decides every create, delete and move among the Machines of one pool.
 
-use std::collections::BTreeMap;
+use drover_api::{Budget, DeletionOrder, Method};
 
-use drover_api::{DeletionOrder, Timestamp};
-
-use super::member::{Health, Member};
+use super::{
+    member::{Health, Member, Updating},
+    tally::Tally,
+};
 
 pub struct Observed<'a> {
     pub replicas: usize,
-    pub zones: &'a [String],
+    pub budget: Budget,
+    pub mode: Mode,
+    /// The zones of the goal, and of the last good revision.
+    pub zones: [&'a [String]; 2],
     pub order: DeletionOrder,
+    /// There is a last good revision other than the goal.
+    pub has_fallback: bool,
     /// A control plane's replacement cannot start while the old Machine holds the data.
     pub waits_for_leavers: bool,
     /// The backoff after the last failure has passed.
@@ -17,96 +23,128 @@ pub struct Observed<'a> {
     pub members: &'a [Member],
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Brings every Machine to the goal.
+    Roll,
+    /// Brings one Machine to the goal.
+    Canary,
+    /// Only keeps the count.
+    Hold,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Goal,
+    /// From the goal, to stand in while others are updated in place.
+    Spare,
+    LastGood,
+}
+
 /// One write. Machines are named by their index in `members`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    Create { zone: Option<String> },
+    Create(Source, Option<String>),
     Delete(usize),
+    /// Into the goal's set, with nothing to disrupt.
+    Move(usize),
+    /// Into the goal's set, with leave to drain and update.
+    Update(usize),
 }
 
+/// The actions keep the budget in any order, and whichever of them are carried out.
 pub fn plan(seen: &Observed) -> Vec<Action> {
-    let mut staying = Staying::new(seen);
-    let mut actions = Vec::new();
-    // Without a Machine's status there is no telling which is the best to lose.
-    if !staying.members().any(|member| member.health == Health::Unobserved) {
-        let excess = staying.len().saturating_sub(seen.replicas);
-        actions.extend(staying.take(excess, |_| true).into_iter().map(Action::Delete));
+    let mut tally = Tally::new(seen);
+    // Without a Machine's status there is no telling what is safe to lose.
+    let can_see = !tally.staying().any(|member| member.health == Health::Unobserved);
+    if seen.mode != Mode::Hold {
+        // An update that is only draining is called off if the goal no longer needs it.
+        tally.move_all(|member| member.needs == Some(Method::Live) && member.update != Updating::Applying);
     }
-    if seen.may_replace {
-        let failed = staying.take(usize::MAX, |member| member.health == Health::Failed);
-        actions.extend(failed.into_iter().map(Action::Delete));
+    match seen.mode {
+        Mode::Roll if can_see => roll(seen, &mut tally),
+        Mode::Canary if can_see && !tally.staying().any(|member| member.is_trial) => start_canary(seen, &mut tally),
+        _ => hold(seen, &mut tally, can_see),
     }
-    let taken = if seen.waits_for_leavers { seen.members.len() } else { staying.len() };
-    if !staying.members().any(|member| member.health == Health::Doomed) {
-        actions.extend((taken..seen.replicas).map(|_| Action::Create { zone: staying.place() }));
-    }
-    actions
+    tally.actions
 }
 
-/// The Machines that will be left once the actions so far have been carried out.
-struct Staying<'a> {
-    seen: &'a Observed<'a>,
-    indexes: Vec<usize>,
-    per_zone: BTreeMap<Option<&'a str>, usize>,
+fn is_replaced(member: &Member) -> bool {
+    member.needs == Some(Method::Recreate)
 }
 
-impl<'a> Staying<'a> {
-    fn new(seen: &'a Observed<'a>) -> Self {
-        let indexes: Vec<_> = (0..seen.members.len()).filter(|&index| !seen.members[index].leaving).collect();
-        let mut per_zone = BTreeMap::new();
-        indexes.iter().for_each(|&index| *per_zone.entry(seen.members[index].zone.as_deref()).or_default() += 1);
-        Self { seen, indexes, per_zone }
-    }
+fn awaits_update(member: &Member) -> bool {
+    member.needs == Some(Method::InPlace) && member.update != Updating::Failed
+}
 
-    fn len(&self) -> usize {
-        self.indexes.len()
-    }
+fn roll(seen: &Observed, tally: &mut Tally) {
+    let spares = spares_needed(seen, tally);
+    let kept = |tally: &Tally| tally.count(|member| !is_replaced(member));
+    tally.delete(kept(tally).saturating_sub(seen.replicas + spares), |member| !is_replaced(member));
+    replace_failed(seen, tally);
 
-    fn members(&self) -> impl Iterator<Item = &'a Member> {
-        self.indexes.iter().map(|&index| &self.seen.members[index])
-    }
+    tally.delete(usize::MAX, |member| is_replaced(member) && member.is_worthless());
+    // Old Machines that are down may come back, so they too go only as fast as new ones prove themselves.
+    let unproven = tally.count(|member| !is_replaced(member) && !member.is_available());
+    tally.delete(tally.count(|_| true).saturating_sub(tally.floor + unproven), is_replaced);
+    tally.update(usize::MAX, awaits_update);
 
-    /// The emptiest zone, for one more Machine.
-    fn place(&mut self) -> Option<String> {
-        let zone =
-            self.seen.zones.iter().min_by_key(|zone| self.per_zone.get(&Some(zone.as_str())).copied().unwrap_or(0))?;
-        *self.per_zone.entry(Some(zone)).or_default() += 1;
-        Some(zone.clone())
+    if !tally.staying().any(|member| member.health == Health::Doomed) {
+        let kept = kept(tally);
+        tally.create(seen.replicas.saturating_sub(kept), Source::Goal);
+        tally.create((seen.replicas + spares).saturating_sub(kept.max(seen.replicas)), Source::Spare);
     }
+}
 
-    /// Takes out up to `count` eligible Machines: the least worth keeping, then from the fullest zone, then by age.
-    fn take(&mut self, count: usize, eligible: impl Fn(&Member) -> bool) -> Vec<usize> {
-        if count == 0 {
-            return Vec::new();
+/// Where no Machine may be unavailable, an update in place needs others to stand in.
+fn spares_needed(seen: &Observed, tally: &Tally) -> usize {
+    let in_place = tally.count(|member| awaits_update(member) || member.is_busy());
+    if seen.budget.unavailable == 0 && seen.replicas > 0 { in_place.min(seen.budget.surge) } else { 0 }
+}
+
+fn start_canary(seen: &Observed, tally: &mut Tally) {
+    tally.delete(tally.count(|_| true).saturating_sub(seen.replicas), |_| true);
+    let is_short = tally.count(|_| true) < seen.replicas;
+    if seen.replicas == 0 || (!is_short && tally.update(1, awaits_update) == 1) {
+        return;
+    }
+    let needs_new = is_short || tally.staying().any(is_replaced);
+    if needs_new || spares_needed(seen, tally) > 0 {
+        let made = tally.create(1, if needs_new { Source::Goal } else { Source::Spare });
+        // With no surge, one old Machine makes room first.
+        if made == 0 && !is_short && !seen.members.iter().any(|member| member.leaving) && tally.actions.is_empty() {
+            tally.delete(1, is_replaced);
         }
-        let members = self.seen.members;
-        let urgency = |index: usize| {
-            let age = members[index].created.duration_since(Timestamp::UNIX_EPOCH);
-            (if self.seen.order == DeletionOrder::Newest { age } else { -age }, index)
+    }
+}
+
+fn hold(seen: &Observed, tally: &mut Tally, can_see: bool) {
+    let on_trial = |member: &Member| seen.has_fallback && member.is_trial;
+    if can_see {
+        // The Machines that the rollout added stay, as its canary or as the evidence of its failure.
+        let stands_in = tally.staying().any(is_replaced);
+        let is_extra = |member: &Member| {
+            on_trial(member) && (!member.is_available() || (seen.mode == Mode::Canary && (stands_in || member.spare)))
         };
-        let mut ranks: BTreeMap<u8, BTreeMap<Option<&str>, Vec<usize>>> = BTreeMap::new();
-        for &index in self.indexes.iter().filter(|&&index| !members[index].untouchable && eligible(&members[index])) {
-            ranks
-                .entry(members[index].worth())
-                .or_default()
-                .entry(members[index].zone.as_deref())
-                .or_default()
-                .push(index);
-        }
-        let mut taken = Vec::new();
-        for mut zones in ranks.into_values() {
-            zones.values_mut().for_each(|queue| queue.sort_by_key(|&index| urgency(index)));
-            while taken.len() < count {
-                let heads = zones
-                    .iter()
-                    .filter_map(|(zone, queue)| Some((self.per_zone[zone], urgency(*queue.last()?), *zone)));
-                let Some((.., zone)) = heads.max() else { break };
-                taken.extend(zones.get_mut(&zone).and_then(Vec::pop));
-                self.per_zone.entry(zone).and_modify(|count| *count -= 1);
-            }
-        }
-        let gone: std::collections::HashSet<_> = taken.iter().collect();
-        self.indexes.retain(|index| !gone.contains(index));
-        taken
+        let extra =
+            tally.count(|member| is_extra(member) && !member.is_busy()).min(seen.budget.surge).min(seen.replicas);
+        tally.delete(tally.count(|_| true).saturating_sub(seen.replicas + extra), |member| {
+            extra == 0 || !is_extra(member) || member.marked
+        });
+        tally.delete(tally.count(|_| true).saturating_sub(seen.replicas + extra), |_| true);
+    }
+    replace_failed(seen, tally);
+    if seen.has_fallback || !tally.staying().any(|member| member.health == Health::Doomed) {
+        let counted = tally.count(|member| !(on_trial(member) && member.is_worthless()));
+        tally.create(
+            seen.replicas.saturating_sub(counted),
+            if seen.has_fallback { Source::LastGood } else { Source::Goal },
+        );
+    }
+}
+
+fn replace_failed(seen: &Observed, tally: &mut Tally) {
+    if seen.may_replace {
+        tally.delete(usize::MAX, |member| member.health == Health::Failed);
     }
 }

@@ -1,29 +1,44 @@
-//! The MachineSets in which a deployment records its revisions.
+//! Keeps the MachineSets in which a deployment records its revisions.
 
-use drover_api::{Fingerprint, MachineDeployment, MachineSet, MachineSetSpec, PoolSpec, Template, keys, names};
+use std::sync::Arc;
+
+use drover_api::{
+    MachineDeployment, MachineSet, MachineSetSpec, PoolSpec, RevisionRecord, Template, Timestamp, keys, merge_patch,
+    to_json,
+};
 use kube::{Resource, ResourceExt, core::ObjectMeta};
+use serde_json::{Value, json};
 
-use super::template::with_live;
+use super::course::{Course, last_good};
 
-/// The same template always gives the same name, so that a repeated create makes no second set.
-pub fn current_name(deployment: &MachineDeployment) -> String {
-    let (name, config) = (deployment.name_any(), &deployment.spec.pool.template.spec);
-    let parts = [name.clone(), Fingerprint::of(config).checksum(), config.vm.types.join(" ")];
-    names::child(&name, &names::digest(&parts.each_ref().map(String::as_str), 5))
+const HISTORY: u32 = 10;
+
+/// The annotations of a set that has just become the newest.
+pub fn annotations(deployment: &MachineDeployment, sets: &[Arc<MachineSet>], record: &RevisionRecord) -> Value {
+    let number = sets.iter().map(|set| set.revision()).max().unwrap_or(0) + 1;
+    let cause = keys::annotation(deployment.meta(), keys::CHANGE_CAUSE);
+    let editor = crate::runtime::last_editor(deployment.meta());
+    json!({keys::REVISION: number.to_string(), keys::RECORD: to_json(record).to_string(), keys::CHANGE_CAUSE: cause, keys::REQUESTED_BY: editor})
 }
 
-pub fn new_set(deployment: &MachineDeployment) -> MachineSet {
-    let (pool, name) = (&deployment.spec.pool, current_name(deployment));
+pub fn new_set(deployment: &MachineDeployment, annotations: &Value, now: Timestamp) -> MachineSet {
+    let (pool, name) = (&deployment.spec.pool, deployment.set_name(now));
     let labels = [
         (keys::CLUSTER_LABEL.into(), pool.cluster_name.clone()),
         (keys::DEPLOYMENT_LABEL.into(), deployment.name_any()),
     ];
+    let annotations = annotations
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into())));
     MachineSet {
         spec: MachineSetSpec { pool: set_spec(pool, &name, pool, pool.replicas.unwrap_or_default()) },
         metadata: ObjectMeta {
             name: Some(name),
             namespace: deployment.namespace(),
             labels: Some(labels.into()),
+            annotations: Some(annotations.collect()),
             owner_references: Some(deployment.controller_owner_ref(&()).into_iter().collect()),
             ..ObjectMeta::default()
         },
@@ -31,11 +46,67 @@ pub fn new_set(deployment: &MachineDeployment) -> MachineSet {
     }
 }
 
-/// A revision's own template, with all that applies live taken from the deployment.
-pub fn set_spec(deployment: &PoolSpec, name: &str, revision: &PoolSpec, replicas: u32) -> PoolSpec {
-    let mut selector = deployment.selector.clone().unwrap_or_default();
+/// A revision's own template and zones, with all that applies live taken from `live`.
+fn set_spec(live: &PoolSpec, name: &str, revision: &PoolSpec, replicas: u32) -> PoolSpec {
+    let mut selector = live.selector.clone().unwrap_or_default();
     selector.match_labels.insert(keys::SET_LABEL.into(), name.into());
-    let spec = with_live(&revision.template.spec, &deployment.template.spec);
-    let template = Template { metadata: deployment.template.metadata.clone(), spec };
-    PoolSpec { replicas: Some(replicas), selector: Some(selector), template, ..deployment.clone() }
+    let template = Template {
+        metadata: live.template.metadata.clone(),
+        spec: revision.template.spec.with_live(&live.template.spec),
+    };
+    PoolSpec {
+        replicas: Some(replicas),
+        selector: Some(selector),
+        template,
+        failure_domains: revision.failure_domains.clone(),
+        ..live.clone()
+    }
+}
+
+pub struct Upkeep<'a> {
+    pub set: &'a MachineSet,
+    /// `None` deletes it.
+    pub patch: Option<Value>,
+    /// Only a count has moved, which can wait.
+    pub is_progress: bool,
+}
+
+/// The sets' counts add up to the deployment's, which is how that count is remembered.
+pub fn upkeep<'a>(
+    deployment: &MachineDeployment,
+    sets: &'a [Arc<MachineSet>],
+    course: &Course,
+    size: impl Fn(&MachineSet) -> (u32, u32),
+) -> Vec<Upkeep<'a>> {
+    let mut by_age: Vec<_> = sets.iter().map(Arc::as_ref).collect();
+    by_age.sort_by_key(|set| (set.meta().uid == course.goal.meta().uid, std::cmp::Reverse(set.revision())));
+    let newest = sets.iter().map(|set| set.revision()).max();
+    let (wanted, mut history) = (deployment.spec.pool.replicas.unwrap_or_default(), 0);
+    let adds_up = sets.iter().filter_map(|set| set.spec.pool.replicas).sum::<u32>() == wanted;
+    let mut unassigned = wanted;
+    let keep = |set: &'a MachineSet| {
+        let ((staying, all), is_goal) = (size(set), set.meta().uid == course.goal.meta().uid);
+        if all == 0 && !is_goal && Some(set.revision()) != newest {
+            history += 1;
+            let is_needed = last_good(sets).is_some_and(|good| good.meta().uid == set.meta().uid);
+            if history > deployment.spec.revision_history_limit.unwrap_or(HISTORY) && !is_needed {
+                return set.meta().deletion_timestamp.is_none().then_some(Upkeep {
+                    set,
+                    patch: None,
+                    is_progress: false,
+                });
+            }
+        }
+        let replicas = if is_goal { unassigned } else { staying.min(unassigned) };
+        unassigned -= replicas;
+        let own = &set.spec.pool;
+        let spec = set_spec(if course.is_frozen { own } else { &deployment.spec.pool }, &set.name_any(), own, replicas);
+        let is_progress = adds_up && replicas > 0 && PoolSpec { replicas: own.replicas, ..spec.clone() } == *own;
+        (spec != *own).then(|| Upkeep {
+            set,
+            patch: Some(json!({"spec": merge_patch(&to_json(own), &to_json(&spec))})),
+            is_progress,
+        })
+    };
+    by_age.into_iter().filter_map(keep).collect()
 }

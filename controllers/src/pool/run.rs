@@ -2,29 +2,34 @@
 
 use std::{sync::Arc, time::Instant};
 
-use drover_api::{Fingerprint, Machine, MachineSet, PoolStatus, Role, SignedDuration, Timestamp, Verdict, keys, names};
+use drover_api::{
+    Cluster, Machine, MachineSet, PoolStatus, Role, SignedDuration, Timestamp, Verdict, Wanted, keys, names,
+};
 use futures::{StreamExt, stream};
 use kube::{Resource, ResourceExt};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
+    course::{ClusterFacts, Course, Progress},
     kind::PoolKind,
-    member::{Health, Member},
-    plan::{self, Action, Observed},
-    status::{self, Roster},
-    template::Stamp,
+    member::{Goal, Health, Member},
+    plan::{self, Action, Observed, Source},
+    preview::oldest_worker,
+    status,
+    template::{Origin, Stamp},
 };
 use crate::{
     context::{Context, group},
     runtime::{Backoff, Entry, Key, Next, Pace, Result, entry_meta, keep_earliest, last_editor},
     site::Site,
+    workload::Link,
 };
 
 /// A long scale-up looks again this often, so that an edit made meanwhile is obeyed.
 const WRITES_A_ROUND: usize = 250;
 const WRITES_AT_ONCE: usize = 16;
 /// Counts that are merely moving are written at most this often.
-const PROGRESS: SignedDuration = SignedDuration::from_secs(1);
+pub const PROGRESS: SignedDuration = SignedDuration::from_secs(1);
 const REPLACEMENTS: Pace = Pace::millis(5_000, 600_000);
 /// A pool that has replaced nothing for this long starts its backoff afresh.
 const CALM: SignedDuration = SignedDuration::from_mins(15);
@@ -33,18 +38,18 @@ const CALM: SignedDuration = SignedDuration::from_mins(15);
 pub struct Memory {
     replacements: Backoff,
     reported: Timestamp,
+    pub progress: Option<Progress>,
 }
 
 pub struct Pool<'a, P> {
     cx: &'a Context,
     object: &'a P,
     site: Option<Arc<Site>>,
-    cluster_lives: bool,
+    cluster: Option<Arc<Cluster>>,
+    link: Link,
     sets: Vec<Arc<MachineSet>>,
-    machines: Vec<Entry<Machine>>,
-    /// One for each of `machines`.
-    members: Vec<Member>,
-    now: Timestamp,
+    pub machines: Vec<Entry<Machine>>,
+    pub now: Timestamp,
     began: Instant,
 }
 
@@ -74,51 +79,94 @@ impl<'a, P: PoolKind> Pool<'a, P> {
         let mut machines: Vec<_> = sets.iter().flat_map(owned).collect();
         // Anyone can write any uid into an owner reference.
         machines.retain(|entry| entry_meta(entry).namespace == object.meta().namespace);
-        let workload = site.as_ref().and_then(|site| site.link().workload());
-        let checksum = Fingerprint::of(&spec.template.spec).checksum();
-        let members =
-            machines.iter().map(|entry| Member::of(entry, spec, &checksum, workload.as_deref(), now)).collect();
-        let cluster_lives = cluster.is_some_and(|cluster| cluster.meta().deletion_timestamp.is_none());
-        Ok(Some(Self { cx, object, site, cluster_lives, sets, machines, members, now, began }))
+        let link = site.as_ref().map(|site| site.link()).unwrap_or_default();
+        // The Machines' health is about to be known again.
+        if matches!(link, Link::Connecting) && cluster.as_ref().is_some_and(|cluster| cluster.record().initialized) {
+            return Ok(None);
+        }
+        Ok(Some(Self { cx, object, site, cluster, link, sets, machines, now, began }))
     }
 
-    pub fn staying(&self) -> u32 {
-        self.members.iter().filter(|member| !member.leaving).count() as u32
+    fn cluster_is_going(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|cluster| cluster.meta().deletion_timestamp.is_some())
     }
 
-    pub fn staying_in(&self, set: &MachineSet) -> u32 {
-        self.roster(Some(set)).iter().filter(|(_, member)| !member.leaving).count() as u32
+    pub fn cluster_facts(&self) -> ClusterFacts {
+        let workers = self.site.iter().filter(|_| self.object.pool().template.spec.role == Role::ControlPlane);
+        let workers: Vec<_> = workers.flat_map(|site| self.cx.machines.all_in(&group::workers(&site.key))).collect();
+        let last_seen = self.cluster.as_ref().and_then(|cluster| cluster.status.as_ref()?.version);
+        ClusterFacts {
+            version: self.link.workload().map(|workload| workload.version).or(last_seen),
+            is_silent: matches!(self.link, Link::Down(_))
+                && self.cluster.as_ref().is_some_and(|cluster| cluster.record().initialized),
+            oldest_worker: oldest_worker(workers.iter().map(Arc::as_ref)),
+        }
     }
 
-    fn roster(&self, set: Option<&MachineSet>) -> Vec<(&Entry<Machine>, &Member)> {
+    pub fn node_is_ready(&self, machine: &Machine) -> Option<bool> {
+        let Link::Up(workload) = &self.link else { return None };
+        Some(
+            machine
+                .vm_id()
+                .and_then(names::vm_identity)
+                .and_then(|vm| workload.node(&vm))
+                .is_some_and(|node| node.is_ready),
+        )
+    }
+
+    /// The Machines, measured against the pool's own template.
+    pub fn members(&self, set: Option<&MachineSet>) -> Vec<Member> {
+        let spec = self.object.pool();
+        let wanted = Wanted::new(&spec.template.spec, &spec.failure_domains, None);
+        let goal = Goal { wanted, set, restart_after: None, retry: self.origin().retry, min_ready: spec.min_ready.0 };
+        goal.measure(&self.machines, &|machine| self.node_is_ready(machine), self.now).0
+    }
+
+    /// How many of a set's Machines stay, and how many it has.
+    pub fn size(&self, set: &MachineSet) -> (u32, u32) {
+        let own =
+            self.machines.iter().map(entry_meta).filter(|meta| keys::owner_uid(meta) == set.meta().uid.as_deref());
+        own.fold((0, 0), |(staying, all), meta| (staying + u32::from(meta.deletion_timestamp.is_none()), all + 1))
+    }
+
+    fn roster<'m>(&'m self, members: &'m [Member], set: Option<&MachineSet>) -> Vec<(&'m Entry<Machine>, &'m Member)> {
         let belongs = |entry: &Entry<Machine>| {
             set.is_none_or(|set| keys::owner_uid(entry_meta(entry)) == set.meta().uid.as_deref())
         };
-        self.machines.iter().zip(&self.members).filter(|(entry, _)| belongs(entry)).collect()
+        self.machines.iter().zip(members).filter(|(entry, _)| belongs(entry)).collect()
     }
 
-    fn remember<T>(&self, edit: impl FnOnce(&mut Memory) -> T) -> T {
+    fn origin(&self) -> Origin<'_> {
+        Origin {
+            requested_by: last_editor(self.object.meta()),
+            retry: keys::annotation(self.object.meta(), keys::RETRY),
+        }
+    }
+
+    pub fn remember<T>(&self, edit: impl FnOnce(&mut Memory) -> T) -> T {
         edit(self.cx.pools.lock().entry(self.object.uid().unwrap_or_default()).or_default())
     }
 
-    /// Scales the pool, making new Machines in `current`.
-    pub async fn run(&self, current: &MachineSet) -> Result<Next> {
-        let spec = self.object.pool();
+    pub async fn run(&self, course: &Course<'_>) -> Result<Next> {
+        let (spec, members) = (self.object.pool(), &course.members);
         let (wanted, replacements) = (spec.replicas.unwrap_or_default(), self.remember(|memory| memory.replacements));
         let mut actions = plan::plan(&Observed {
             replicas: wanted as usize,
-            zones: &spec.failure_domains,
+            budget: course.budget,
+            mode: course.mode,
+            zones: [course.goal, course.fallback.unwrap_or(course.goal)].map(|set| &set.spec.pool.failure_domains[..]),
             order: spec.deletion.order,
+            has_fallback: course.fallback.is_some(),
             waits_for_leavers: spec.template.spec.role == Role::ControlPlane,
             may_replace: replacements.is_due(self.now),
-            members: &self.members,
+            members,
         });
-        if self.site.is_some() && !self.cluster_lives {
+        if self.cluster_is_going() {
             actions.clear();
         }
         if actions
             .iter()
-            .any(|action| matches!(action, Action::Delete(index) if self.members[*index].health == Health::Failed))
+            .any(|action| matches!(action, Action::Delete(index) if members[*index].health == Health::Failed))
         {
             let failures = if self.now > replacements.until + CALM { 0 } else { replacements.failures };
             self.remember(|memory| {
@@ -126,13 +174,21 @@ impl<'a, P: PoolKind> Pool<'a, P> {
                 memory.replacements.fail(self.now, REPLACEMENTS);
             });
         }
-        let writes = self.writes(&actions, current);
-        let verdict = status::verdict(wanted, &self.roster(None));
-        let mut next = self.finish(writes, &verdict).await?;
-        for member in &self.members {
-            match member.health {
-                Health::Ready(available) => keep_earliest(&mut next.at, available),
-                Health::Failed if !member.leaving && !replacements.is_due(self.now) => {
+        let writes = if actions.is_empty() { self.live_writes(members) } else { self.writes(&actions, course) };
+        let reported = course.against_template.as_ref().unwrap_or(members);
+        let rolls = course.goal.meta().uid != self.object.meta().uid;
+        let verdict = match course.verdict(|| status::verdict(wanted, &self.roster(reported, None), rolls)) {
+            verdict if verdict == Verdict::ready() && !writes.is_empty() => {
+                Verdict::working("RollingOut", "passing a change on to the Machines")
+            }
+            verdict => verdict,
+        };
+        let mut next = self.finish(writes, reported, &verdict).await?;
+        course.again.into_iter().for_each(|again| keep_earliest(&mut next.at, again));
+        for member in members.iter().filter(|member| !member.leaving) {
+            match (member.health, member.ready_since) {
+                (Health::Ready, Some(since)) => keep_earliest(&mut next.at, since + spec.min_ready.0),
+                (Health::Failed, _) if !replacements.is_due(self.now) => {
                     keep_earliest(&mut next.at, replacements.until)
                 }
                 _ => {}
@@ -141,28 +197,51 @@ impl<'a, P: PoolKind> Pool<'a, P> {
         Ok(next)
     }
 
-    fn writes(&self, actions: &[Action], current: &MachineSet) -> Vec<Write<'_>> {
-        let (stamp, mut names) = (Stamp::of(current), self.free_names(current));
-        let mut writes: Vec<_> = (actions.iter().take(WRITES_A_ROUND))
-            .filter_map(|action| match action {
-                Action::Create { zone } => Some(Write::Create(Box::new(stamp.machine(
-                    names.next()?,
-                    zone.clone(),
-                    last_editor(self.object.meta()),
-                )))),
-                Action::Delete(index) => Some(Write::Delete(&self.machines[*index])),
+    fn writes(&self, actions: &[Action], course: &Course) -> Vec<Write<'_>> {
+        let mut sources =
+            [course.goal, course.fallback.unwrap_or(course.goal)].map(|set| (Stamp::of(set), self.free_names(set)));
+        let origin = self.origin();
+        let write = |action: &Action| {
+            let machine = |index: &usize| self.machines[*index].as_deref().ok();
+            Some(match action {
+                Action::Create(source, zone) => {
+                    let (stamp, names) = &mut sources[usize::from(*source == Source::LastGood)];
+                    Write::Create(Box::new(stamp.machine(
+                        names.next()?,
+                        zone.clone(),
+                        &origin,
+                        *source == Source::Spare,
+                    )))
+                }
+                Action::Delete(index) => Write::Delete(&self.machines[*index]),
+                Action::Move(index) => Write::Patch(machine(index)?, sources[0].0.move_patch(machine(index)?, None)),
+                Action::Update(index) => {
+                    Write::Patch(machine(index)?, sources[0].0.move_patch(machine(index)?, Some(&origin)))
+                }
             })
-            .collect();
-        // Live changes wait until the membership is right, so that no Machine is written twice in a round.
-        for set in self.sets.iter().filter(|_| actions.is_empty()) {
+        };
+        actions.iter().take(WRITES_A_ROUND).filter_map(write).collect()
+    }
+
+    /// These wait until the membership is right, so that no Machine is written twice in a round.
+    fn live_writes(&self, members: &[Member]) -> Vec<Write<'_>> {
+        let is_over = members.iter().all(|member| member.needs.is_none() && member.is_available());
+        let mut writes = Vec::new();
+        for set in &self.sets {
             let stamp = Stamp::of(set);
-            let open = self.roster(Some(set)).into_iter().filter(|(_, member)| !member.leaving && !member.untouchable);
-            let machines = open.filter_map(|(entry, _)| entry.as_deref().ok());
-            writes.extend(
-                machines
-                    .filter_map(|machine| Some(Write::Patch(machine, stamp.live_patch(machine)?)))
-                    .take(WRITES_A_ROUND),
-            );
+            // A hook that its controller has just removed from a busy Machine must not be put back.
+            let open = self.machines.iter().zip(members).filter(|(entry, member)| {
+                keys::owner_uid(entry_meta(entry)) == set.meta().uid.as_deref()
+                    && !(member.leaving || member.untouchable || member.is_busy())
+            });
+            let patches = open.filter_map(|(entry, member)| {
+                let machine = entry.as_deref().ok()?;
+                // A spare that has taken a lost Machine's place is a spare no more.
+                let promotion =
+                    || (member.spare && is_over).then(|| json!({"metadata": {"annotations": {keys::SPARE: null}}}));
+                Some(Write::Patch(machine, stamp.live_patch(machine).or_else(promotion)?))
+            });
+            writes.extend(patches.take(WRITES_A_ROUND));
         }
         writes
     }
@@ -194,27 +273,33 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             return P::store(self.cx).release(meta).await.map(|()| Next::default());
         }
         let spec = self.object.pool();
-        if spec.template.spec.role == Role::ControlPlane && self.cluster_lives && self.holds_cluster() {
+        if spec.template.spec.role == Role::ControlPlane && self.holds_cluster() {
             let why =
                 format!("it keeps its Machines for as long as Cluster {} lives; delete the Cluster", spec.cluster_name);
-            return self.report(&Verdict::stalled("ClusterNeedsControlPlane", why)).await;
+            return self.stall("ClusterNeedsControlPlane", why).await;
         }
-        let doomed = self.roster(None).into_iter().filter(|(_, member)| !member.leaving && !member.untouchable);
+        let members = self.members(None);
+        let roster = self.roster(&members, None);
+        let doomed = roster.iter().filter(|(_, member)| !member.leaving && !member.untouchable);
         let writes = doomed.map(|(entry, _)| Write::Delete(entry)).take(WRITES_A_ROUND).collect();
-        self.finish(writes, &status::verdict(0, &self.roster(None))).await
+        self.finish(writes, &members, &status::verdict(0, &roster, false)).await
     }
 
     fn holds_cluster(&self) -> bool {
-        let cluster = self.site.as_ref().and_then(|site| self.cx.clusters.get(&site.key));
-        cluster.is_some_and(|cluster| cluster.record().initialized && cluster.spec.existing.is_none())
+        self.cluster.as_ref().is_some_and(|cluster| cluster.record().initialized && cluster.spec.existing.is_none())
+            && !self.cluster_is_going()
             && self.machines.iter().flatten().any(|machine| machine.vm_id().is_some())
     }
 
-    async fn finish(&self, writes: Vec<Write<'_>>, verdict: &Verdict) -> Result<Next> {
+    pub async fn stall(&self, reason: &str, why: String) -> Result<Next> {
+        self.report(&self.members(None), &Verdict::stalled(reason, why)).await
+    }
+
+    async fn finish(&self, writes: Vec<Write<'_>>, members: &[Member], verdict: &Verdict) -> Result<Next> {
         let scan = self.began.elapsed();
         if writes.is_empty() {
             self.set_growing(false);
-            return Ok(self.report(verdict).await?.after_scan(scan));
+            return Ok(self.report(members, verdict).await?.after_scan(scan));
         }
         let (creates, is_last_round) = (matches!(writes.last(), Some(Write::Create(_))), writes.len() < WRITES_A_ROUND);
         self.set_growing(creates);
@@ -223,15 +308,18 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             self.set_growing(false);
         }
         match result {
-            Ok(()) => self.report(verdict).await.map(|_| Next::now()),
+            Ok(()) => self.report(members, verdict).await.map(|_| Next::now()),
             Err(error) if error.is_stale() || error.may_have_landed() => Err(error),
             Err(error) => {
                 // The server's message names the Machine, which differs each time.
                 let known = self.object.pool_status().and_then(|status| Verdict::read(&status.conditions));
                 let known = known.filter(|verdict| verdict.reason == "Refused");
-                self.report(&known.unwrap_or_else(|| {
-                    Verdict::stalled("Refused", format!("the API server refused a Machine: {error}"))
-                }))
+                self.report(
+                    members,
+                    &known.unwrap_or_else(|| {
+                        Verdict::stalled("Refused", format!("the API server refused a Machine: {error}"))
+                    }),
+                )
                 .await?;
                 Err(error)
             }
@@ -271,14 +359,11 @@ impl<'a, P: PoolKind> Pool<'a, P> {
     }
 
     /// Writes the statuses that differ: news at once, and mere progress now and then.
-    pub async fn report(&self, verdict: &Verdict) -> Result<Next> {
+    async fn report(&self, members: &[Member], verdict: &Verdict) -> Result<Next> {
         let (meta, before) = (self.object.meta(), self.object.pool_status());
-        let own = status::status(meta, self.object.pool(), before, &self.roster(None), verdict, self.now);
-        let children = self
-            .sets
-            .iter()
-            .filter(|set| set.meta().uid != meta.uid)
-            .map(|set| (set, self.set_status(set, &self.roster(Some(set)))));
+        let own = status::status(meta, self.object.pool(), before, &self.roster(members, None), verdict, self.now);
+        let children =
+            self.sets.iter().filter(|set| set.meta().uid != meta.uid).map(|set| (set, self.set_status(set, members)));
         let children: Vec<_> = children.filter(|(set, status)| set.status.as_ref() != Some(status)).collect();
         if children.is_empty() && before == Some(&own) {
             return Ok(Next::default());
@@ -297,8 +382,13 @@ impl<'a, P: PoolKind> Pool<'a, P> {
         Ok(Next::default())
     }
 
-    fn set_status(&self, set: &MachineSet, roster: &Roster) -> PoolStatus {
-        let verdict = status::verdict(set.spec.pool.replicas.unwrap_or_default(), roster);
+    pub fn is_report_due(&self) -> bool {
+        self.now >= self.remember(|memory| memory.reported) + PROGRESS
+    }
+
+    fn set_status(&self, set: &MachineSet, members: &[Member]) -> PoolStatus {
+        let roster = &self.roster(members, Some(set));
+        let verdict = status::verdict(set.spec.pool.replicas.unwrap_or_default(), roster, false);
         status::status(set.meta(), &set.spec.pool, set.status.as_ref(), roster, &verdict, self.now)
     }
 }

@@ -1,6 +1,6 @@
 //! What a pool reports.
 
-use drover_api::{Activity, Machine, PoolSpec, PoolStatus, Timestamp, Verdict};
+use drover_api::{Activity, Machine, PoolSpec, PoolStatus, STALLED, Timestamp, Truth, Verdict};
 use kube::core::ObjectMeta;
 
 use super::member::{Health, Member};
@@ -9,46 +9,76 @@ use crate::runtime::{Entry, entry_meta};
 pub type Roster<'a> = [(&'a Entry<Machine>, &'a Member)];
 
 pub fn counts(roster: &Roster) -> PoolStatus {
-    let count = |holds: fn(&Member) -> bool| {
-        roster.iter().filter(|(_, member)| !member.leaving && holds(member)).count() as u32
+    let count = |holds: fn(&Entry<Machine>, &Member) -> bool| {
+        roster.iter().filter(|(entry, member)| !member.leaving && holds(entry, member)).count() as u32
     };
     PoolStatus {
         replicas: roster.len() as u32,
-        ready_replicas: count(|member| matches!(member.health, Health::Available | Health::Ready(_))),
-        available_replicas: count(|member| member.health == Health::Available),
-        up_to_date_replicas: count(|member| member.up_to_date),
+        ready_replicas: count(|_, member| matches!(member.health, Health::Available | Health::Ready)),
+        available_replicas: count(|_, member| member.is_available()),
+        up_to_date_replicas: count(|entry, member| {
+            member.needs.is_none() && !member.is_busy() && (member.is_worthless() || has_caught_up(entry))
+        }),
         ..PoolStatus::default()
     }
 }
 
-pub fn verdict(wanted: u32, roster: &Roster) -> Verdict {
-    let counts = counts(roster);
-    if counts.replicas == wanted && counts.available_replicas == wanted {
+/// Its controller has passed what applies live on to the Node and the VM.
+fn has_caught_up(entry: &Entry<Machine>) -> bool {
+    entry.as_ref().is_ok_and(|machine| {
+        machine.status.as_ref().is_some_and(|status| status.observed_generation == machine.metadata.generation)
+    })
+}
+
+/// The Machine that most needs attention, if any does.
+pub fn blocker(roster: &Roster) -> Option<Verdict> {
+    let is_trouble = |entry: &Entry<Machine>, member: &Member| {
+        let is_stalled = |machine: &Machine| {
+            machine
+                .status
+                .iter()
+                .flat_map(|status| &status.conditions)
+                .any(|found| found.kind == STALLED && found.status == Truth::True)
+        };
+        !member.is_available() || entry.as_deref().is_ok_and(is_stalled)
+    };
+    let blockers = roster.iter().filter(|(entry, member)| is_trouble(entry, member)).filter_map(|(entry, member)| {
+        let mut verdict = match entry {
+            Err(unreadable) => {
+                Verdict::stalled("Unreadable", format!("it cannot be read: {unreadable}; mend it with kubectl edit"))
+            }
+            Ok(_) if member.health == Health::Ready && !member.leaving => {
+                Verdict::working("WaitingForMinReady", "it has not been Ready for minReady yet")
+            }
+            Ok(machine) => machine.verdict().filter(|verdict| !verdict.message.is_empty())?,
+        };
+        // The pool replaces it by itself.
+        if member.health == Health::Failed {
+            verdict.activity = Activity::Reconciling;
+        }
+        Some((entry_meta(entry).name.as_deref().unwrap_or_default(), verdict))
+    });
+    let (name, verdict) = blockers.min_by_key(|(name, verdict)| (verdict.activity != Activity::Stalled, *name))?;
+    Some(Verdict { message: format!("Machine {name}: {}", verdict.message), ..verdict }.with_ready(false))
+}
+
+/// `rolls` is whether the pool brings outdated Machines up to date.
+pub fn verdict(wanted: u32, roster: &Roster, rolls: bool) -> Verdict {
+    let (counts, blocker) = (counts(roster), blocker(roster));
+    let is_current = !rolls || counts.up_to_date_replicas == wanted;
+    if counts.replicas == wanted && counts.available_replicas == wanted && is_current && blocker.is_none() {
         return Verdict::ready();
     }
-    let tally = format!("{} of {wanted} Machines are available", counts.available_replicas);
-    let blockers = roster.iter().filter(|(_, member)| member.leaving || member.health != Health::Available).filter_map(
-        |(entry, member)| {
-            let verdict = match entry {
-                Err(unreadable) => Verdict::stalled(
-                    "Unreadable",
-                    format!("it cannot be read: {unreadable}; mend it with kubectl edit"),
-                ),
-                Ok(_) if matches!(member.health, Health::Ready(_)) && !member.leaving => {
-                    Verdict::working("WaitingForMinReady", "it has not been Ready for minReady yet")
-                }
-                Ok(machine) => machine.verdict().filter(|verdict| !verdict.message.is_empty())?,
-            };
-            let name = entry_meta(entry).name.as_deref().unwrap_or_default();
-            Some((verdict.activity == Activity::Stalled && member.health != Health::Failed, name, verdict))
-        },
-    );
-    match blockers.min_by_key(|(stalled, name, _)| (!stalled, *name)) {
-        Some((true, name, verdict)) => Verdict::stalled(verdict.reason, format!("Machine {name}: {}", verdict.message)),
-        Some((false, name, verdict)) => {
-            Verdict::working(verdict.reason, format!("{tally}; Machine {name}: {}", verdict.message))
-        }
-        None => Verdict::working("Scaling", tally),
+    let is_rolling = rolls && roster.iter().any(|(_, member)| member.needs.is_some() || member.is_busy());
+    let updated = if is_rolling { format!(", and {} up to date", counts.up_to_date_replicas) } else { String::new() };
+    let tally = format!("{} of {wanted} Machines are available{updated}", counts.available_replicas);
+    match blocker {
+        Some(blocker) if blocker.activity == Activity::Stalled => blocker,
+        Some(blocker) => Verdict::working(
+            if is_rolling { "RollingOut".into() } else { blocker.reason },
+            format!("{tally}; {}", blocker.message),
+        ),
+        None => Verdict::working(if is_rolling || counts.replicas == wanted { "RollingOut" } else { "Scaling" }, tally),
     }
 }
 

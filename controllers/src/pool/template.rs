@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::{Machine, MachineConfig, MachineSet, MachineSpec, keys, to_json};
+use drover_api::{Fingerprint, Machine, MachineConfig, MachineSet, MachineSpec, keys, merge_patch, to_json};
 use kube::{Resource, ResourceExt, core::ObjectMeta};
 use serde_json::{Value, json};
 
@@ -36,11 +36,20 @@ impl<'a> Stamp<'a> {
         Self { set, labels, note: managed.note(), managed }
     }
 
-    pub fn machine(&self, name: String, zone: Option<String>, requested_by: Option<&str>) -> Machine {
+    /// The annotations that tell which change made or updated a Machine.
+    fn provenance(&self, origin: &Origin) -> [(&'static str, Option<String>); 3] {
+        let revision = keys::annotation(self.set.meta(), keys::REVISION);
+        [(keys::REVISION, revision), (keys::REQUESTED_BY, origin.requested_by), (keys::RETRY, origin.retry)]
+            .map(|(key, value)| (key, value.map(String::from)))
+    }
+
+    pub fn machine(&self, name: String, zone: Option<String>, origin: &Origin, spare: bool) -> Machine {
         let pool = &self.set.spec.pool;
         let mut annotations = pool.template.metadata.annotations.clone();
-        annotations.extend(self.note.clone().map(|note| (keys::MANAGED.into(), note)));
-        annotations.extend(requested_by.map(|who| (keys::REQUESTED_BY.into(), who.into())));
+        let own = [(keys::MANAGED, self.note.clone()), (keys::SPARE, spare.then(|| "true".into()))];
+        annotations.extend(
+            own.into_iter().chain(self.provenance(origin)).filter_map(|(key, value)| Some((key.into(), value?))),
+        );
         Machine {
             metadata: ObjectMeta {
                 name: Some(name),
@@ -62,36 +71,49 @@ impl<'a> Stamp<'a> {
         }
     }
 
-    /// The merge patch that gives a Machine what applies live, if it lacks any of it.
+    /// The merge patch that gives one of the set's Machines what applies live, if it lacks any of it.
     pub fn live_patch(&self, machine: &Machine) -> Option<Value> {
+        let wanted = &self.set.spec.pool.template.spec;
+        // A lone set's template may have moved on. A revision's cannot, so there a difference is an edit of the Machine.
+        let kept = (keys::owner_uid(self.set.meta()).is_none() && machine.spec.config != *wanted)
+            .then(|| machine.spec.config.with_live(wanted));
+        self.patch(machine, kept.as_ref().unwrap_or(wanted))
+    }
+
+    /// The one patch of owner, labels and spec that moves a Machine into the set. `update` also lets it drain and update.
+    pub fn move_patch(&self, machine: &Machine, update: Option<&Origin>) -> Value {
+        let config = &self.set.spec.pool.template.spec;
+        let mut patch = self.patch(machine, config).unwrap_or_default();
+        let others = machine.owner_references().iter().filter(|owner| owner.controller != Some(true)).cloned();
+        patch["metadata"]["ownerReferences"] =
+            json!(others.chain(self.set.controller_owner_ref(&())).collect::<Vec<_>>());
+        let annotations = &mut patch["metadata"]["annotations"];
+        annotations[keys::UPDATE_GRANTED] = json!(update.map(|_| Fingerprint::of(config).checksum()));
+        update
+            .into_iter()
+            .flat_map(|origin| self.provenance(origin))
+            .for_each(|(key, value)| annotations[key] = json!(value));
+        patch
+    }
+
+    fn patch(&self, machine: &Machine, config: &MachineConfig) -> Option<Value> {
         let (meta, template) = (machine.meta(), &self.set.spec.pool.template);
         let note_matches = keys::annotation(meta, keys::MANAGED) == self.note.as_deref();
         let parsed = (!note_matches).then(|| Managed::of(meta));
         let ours = parsed.as_ref().unwrap_or(&self.managed);
         let labels = map_patch(meta.labels.as_ref(), &ours.labels, &self.labels);
         let mut annotations = map_patch(meta.annotations.as_ref(), &ours.annotations, &template.metadata.annotations);
-        if note_matches && labels.is_empty() && annotations.is_empty() && machine.spec.config.node == template.spec.node
-        {
+        if note_matches && labels.is_empty() && annotations.is_empty() && machine.spec.config == *config {
             return None;
         }
         annotations.insert(keys::MANAGED.into(), json!(self.note));
-        let config = with_live(&machine.spec.config, &template.spec);
-        let spec = difference(&to_json(&machine.spec.config), &to_json(&config));
+        let spec = merge_patch(&to_json(&machine.spec.config), &to_json(config));
         Some(json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}))
     }
 }
 
-/// `config`, with those of `live`'s settings that need no disruption.
-pub fn with_live(config: &MachineConfig, live: &MachineConfig) -> MachineConfig {
-    MachineConfig { node: live.node.clone(), ..config.clone() }
-}
-
-/// The merge patch that turns one object into another.
-pub fn difference(from: &Value, to: &Value) -> Value {
-    let (Value::Object(from), Value::Object(to)) = (from, to) else { return to.clone() };
-    let removed = from.keys().filter(|field| !to.contains_key(*field)).map(|field| (field.clone(), Value::Null));
-    let changed = to.iter().filter(|(field, value)| from.get(*field) != Some(value));
-    let changed =
-        changed.map(|(field, value)| (field.clone(), difference(from.get(field).unwrap_or(&Value::Null), value)));
-    removed.chain(changed).collect()
+/// Who asked for a change, and at which try.
+pub struct Origin<'a> {
+    pub requested_by: Option<&'a str>,
+    pub retry: Option<&'a str>,
 }

@@ -132,6 +132,8 @@ impl<K: Stored> Store<K> {
                 }
                 Ok(Some(Event::Delete(object))) => self.update(|cache| cache.watched_deletion(&ingest(object))),
                 Ok(None) => return Error::Unanswered("the watch ended".into()),
+                // The watch has fallen too far behind, and lists again by itself.
+                Err(watcher::Error::WatchError(status)) if status.code == 410 => list.clear(),
                 Err(error) => return Error::Unanswered(causes(&error)),
             }
         }

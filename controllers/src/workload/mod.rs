@@ -1,7 +1,10 @@
 //! The manager's link to a workload cluster: one client and one watch of its Nodes.
 
+pub mod drain;
+pub mod evict;
 pub mod kubeconfig;
 pub mod node;
+pub mod task;
 
 use std::sync::Arc;
 

@@ -1,6 +1,6 @@
 //! The little of a Node that drover keeps, and the labels and taints that it puts there.
 
-use drover_api::{Address, NodeConfig, Version, keys, names, to_json};
+use drover_api::{Address, NodeConfig, Timestamp, Version, keys, names, to_json};
 use k8s_openapi::api::core::v1 as core;
 use kube::core::ObjectMeta;
 use serde::Deserialize;
@@ -21,11 +21,15 @@ pub struct Node {
     /// The VM that it runs on, from its provider id.
     pub identity: Option<String>,
     pub is_ready: bool,
+    pub ready_changed: Timestamp,
+    pub is_cordoned: bool,
     /// The kubelet's reason for not being Ready.
     pub trouble: String,
     pub version: Option<Version>,
     pub addresses: Vec<Address>,
     pub taints: Vec<core::Taint>,
+    /// The names of the volumes that are attached.
+    pub volumes: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -43,6 +47,7 @@ struct WireStatus {
     addresses: Vec<Address>,
     conditions: Vec<core::NodeCondition>,
     node_info: core::NodeSystemInfo,
+    volumes_attached: Vec<core::AttachedVolume>,
 }
 
 impl From<Wire> for Node {
@@ -53,6 +58,9 @@ impl From<Wire> for Node {
             metadata,
             identity: spec.provider_id.as_deref().and_then(names::vm_identity),
             is_ready,
+            ready_changed: ready.last_transition_time.map(|time| time.0).unwrap_or_default(),
+            is_cordoned: spec.unschedulable == Some(true),
+            volumes: status.volumes_attached.into_iter().map(|volume| volume.name).collect(),
             trouble: ready.message.or(ready.reason).filter(|_| !is_ready).unwrap_or_default(),
             version: status.node_info.kubelet_version.parse().ok(),
             addresses: status.addresses,

@@ -1,10 +1,13 @@
 //! The promises of [`Provider`], as checks that every provider's tests run.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use drover_api::ErrorCode;
 
-use crate::{ClusterRef, LaunchRequest, Provider, Result, Vm, VmState};
+use crate::{ClusterRef, LaunchRequest, Provider, Result, TagChange, Vm, VmState};
 
 /// What the suite needs to know about the provider under test.
 pub struct Subject<'a> {
@@ -46,6 +49,16 @@ pub async fn run(subject: &Subject<'_>) {
     let describe = async || provider.describe(ours, &asked).await;
     subject.until("describe passes over unknown and foreign ids", &pair, describe).await;
 
+    let pair_ids: Vec<_> = pair.iter().cloned().collect();
+    let change = TagChange { set: tags(&["changed", "added"], "new"), remove: vec!["removed".into()] };
+    subject.retry("retag", async || provider.retag(ours, &pair_ids, &change).await).await;
+    let mut retagged = tags(&["kept"], "old");
+    retagged.extend(change.set);
+    let with_new_tags = async || Ok(describe().await?.into_iter().filter(|vm| vm.tags == retagged).collect());
+    subject.until("retag changes only the tags that it is given", &pair, with_new_tags).await;
+    subject.retry("reboot", async || provider.reboot(ours, &pair_ids).await).await;
+    subject.until("a rebooted VM stays the same VM", &pair, describe).await;
+
     let nothing = BTreeSet::new();
     let terminate = async || provider.terminate(ours, &asked).await;
     subject.until("terminate can be repeated, and passes over unknown ids", &nothing, terminate).await;
@@ -62,13 +75,18 @@ pub async fn run(subject: &Subject<'_>) {
     }
 }
 
+fn tags(keys: &[&str], value: &str) -> BTreeMap<String, String> {
+    keys.iter().map(|key| (key.to_string(), value.into())).collect()
+}
+
 fn launch_id(cluster: &ClusterRef, label: &str) -> String {
     drover_api::names::digest(&[&cluster.id, label], 16)
 }
 
 impl Subject<'_> {
     async fn launch(&self, cluster: &ClusterRef, label: &str, count: usize) -> BTreeSet<String> {
-        let request = LaunchRequest { id: launch_id(cluster, label), count, ..self.request.clone() };
+        let tags = tags(&["kept", "changed", "removed"], "old");
+        let request = LaunchRequest { id: launch_id(cluster, label), count, tags, ..self.request.clone() };
         let vms = self.retry("launch", async || self.provider.launch(cluster, &request).await).await;
         for vm in &vms {
             assert_eq!(vm.launch, request.id, "a VM names its launch");

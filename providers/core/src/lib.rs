@@ -34,6 +34,17 @@ pub trait Provider: Send + Sync {
     /// The cluster's VMs, or those of one launch. Terminated ones may be among them.
     async fn list(&self, cluster: &ClusterRef, launch: Option<&str>) -> Result<Vec<Vm>>;
 
+    /// Sets and removes tags, and leaves all others alone. It fails unless the cloud knows every VM.
+    async fn retag(&self, cluster: &ClusterRef, ids: &[String], change: &TagChange) -> Result<()>;
+
+    /// Restarts these VMs, and starts those that are stopped.
+    async fn reboot(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()>;
+
+    /// Makes sure that running VMs can install this version.
+    async fn provide(&self, _version: drover_api::Version) -> Result<()> {
+        Ok(())
+    }
+
     /// Starts to end these VMs, and returns those that the cloud knows, as they now are.
     async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>>;
 }

@@ -46,6 +46,8 @@ pub struct BootProfile {
     pub kubeadm: BTreeMap<String, Value>,
     /// Manifests to apply once `kubeadm init` has run.
     pub manifests: Vec<String>,
+    /// An image that Nodes have or can pull. Tasks on a Node run the Node's own programs in it, so any will do.
+    pub task_image: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,6 +63,7 @@ pub struct LaunchRequest {
     pub image: Option<Image>,
     #[serde(rename = "diskGiB")]
     pub disk_gib: Option<i32>,
+    pub tags: BTreeMap<String, String>,
     pub user_data: UserData,
 }
 
@@ -97,6 +100,8 @@ pub struct Vm {
     #[serde(rename = "imageID")]
     pub image_id: String,
     pub launched_at: Timestamp,
+    /// Without drover's own.
+    pub tags: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,4 +112,22 @@ pub enum VmState {
     Stopped,
     Terminating,
     Terminated,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct TagChange {
+    pub set: BTreeMap<String, String>,
+    pub remove: Vec<String>,
+}
+
+impl TagChange {
+    /// From the tags that drover has put on a VM to those that it should have.
+    pub fn between(ours: &BTreeMap<String, String>, wanted: &BTreeMap<String, String>) -> Self {
+        Self { set: wanted.clone(), remove: ours.keys().filter(|key| !wanted.contains_key(*key)).cloned().collect() }
+    }
+
+    pub fn apply(&self, tags: &mut BTreeMap<String, String>) {
+        tags.retain(|key, _| !self.remove.contains(key));
+        tags.extend(self.set.clone());
+    }
 }

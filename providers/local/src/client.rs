@@ -10,7 +10,7 @@ use std::{
 use async_trait::async_trait;
 use drover_api::{ErrorCode, SignedDuration, Version};
 use drover_embedded::{fetch::Cache, files};
-use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, Vm};
+use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, TagChange, Vm};
 use drover_provider_remote::Remote;
 
 use crate::{dist, profile};
@@ -69,18 +69,6 @@ impl Local {
         }
         Ok(())
     }
-
-    /// A download can outlast the call's deadline, so it goes on in a task of its own.
-    async fn stock(&self, version: Version) -> Result<()> {
-        let cache = self.cache.clone();
-        let task = tokio::task::spawn_blocking(move || {
-            tokio::runtime::Handle::current().block_on(dist::ensure(&cache, version))
-        });
-        match tokio::time::timeout(Duration::from_secs(20), task).await {
-            Ok(done) => done.map_err(Error::unavailable)?.map_err(|error| Error::new(ErrorCode::Throttled, error)),
-            Err(_) => Err(Error::new(ErrorCode::Throttled, format!("fetching Kubernetes {version}"))),
-        }
-    }
 }
 
 #[async_trait]
@@ -99,8 +87,8 @@ impl Provider for Local {
     }
 
     async fn launch(&self, cluster: &ClusterRef, request: &LaunchRequest) -> Result<Vec<Vm>> {
-        self.stock(request.version).await?;
-        self.stock(request.kubeadm_version).await?;
+        self.provide(request.version).await?;
+        self.provide(request.kubeadm_version).await?;
         self.remote.launch(cluster, request).await
     }
 
@@ -110,6 +98,26 @@ impl Provider for Local {
 
     async fn list(&self, cluster: &ClusterRef, launch: Option<&str>) -> Result<Vec<Vm>> {
         self.remote.list(cluster, launch).await
+    }
+
+    async fn retag(&self, cluster: &ClusterRef, ids: &[String], change: &TagChange) -> Result<()> {
+        self.remote.retag(cluster, ids, change).await
+    }
+
+    async fn reboot(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()> {
+        self.remote.reboot(cluster, ids).await
+    }
+
+    /// A download can outlast the call's deadline, so it goes on in a task of its own.
+    async fn provide(&self, version: Version) -> Result<()> {
+        let cache = self.cache.clone();
+        let task = tokio::task::spawn_blocking(move || {
+            tokio::runtime::Handle::current().block_on(dist::ensure(&cache, version))
+        });
+        match tokio::time::timeout(Duration::from_secs(20), task).await {
+            Ok(done) => done.map_err(Error::unavailable)?.map_err(|error| Error::new(ErrorCode::Throttled, error)),
+            Err(_) => Err(Error::new(ErrorCode::Throttled, format!("fetching Kubernetes {version}"))),
+        }
     }
 
     async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {

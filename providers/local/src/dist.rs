@@ -1,6 +1,6 @@
-//! The programs and container images of one Kubernetes version, which sandboxes see at `/opt/drover/dist`.
+//! The programs and container images of one Kubernetes version, for sandboxes to use.
 //!
-//! Sandboxes reach no registry, so the images are built here from the fetched programs.
+//! They reach no public registry, so the images are built here from the fetched programs.
 
 use std::path::Path;
 
@@ -8,12 +8,12 @@ use anyhow::Result;
 use drover_api::Version;
 use drover_embedded::{
     fetch::{COREDNS, Cache, ETCD},
-    files::build_once,
+    files,
 };
 use serde_json::Value;
 
 use crate::{
-    oci::{Archive, Layer},
+    oci::{Images, Layer},
     profile::{BUSYBOX, DNS_IMAGE, REPOSITORY, etcd_tag},
     root,
 };
@@ -23,54 +23,43 @@ const PAUSE: &str =
 const APPLETS: &str = "cat chmod chroot cp date df du echo env false find grep head hostname httpd id ip kill ln ls mkdir mount mv nc \
                        netstat nsenter nslookup ping ps rm sed sh sleep tail tee test touch true wc wget";
 
+/// The last image of a version to be built.
+fn proxy_image(version: Version) -> String {
+    format!("{REPOSITORY}/kube-proxy:{version}")
+}
+
 pub fn is_ready(cache: &Cache, version: Version) -> bool {
-    cache.kubernetes_dir(&version.to_string()).join("images").exists()
+    let has_programs = cache.kubernetes_dir(&version.to_string()).exists();
+    has_programs && Images::in_cache(&cache.root).find(&proxy_image(version)).is_ok_and(|found| found.is_some())
 }
 
 /// Needs the nodes' root, from which it takes libraries.
 pub async fn ensure(cache: &Cache, version: Version) -> Result<()> {
+    if is_ready(cache, version) {
+        return Ok(());
+    }
     let programs = cache.kubernetes(&version.to_string()).await?;
-    let build = async |into: &Path| {
-        let etcd = cache.tool(&ETCD, cache.version_of(&ETCD)).await?;
-        let coredns = cache.tool(&COREDNS, cache.version_of(&COREDNS)).await?;
-        let root = root::path(&cache.root);
+    let etcd = cache.tool(&ETCD, cache.version_of(&ETCD)).await?;
+    let coredns = cache.tool(&COREDNS, cache.version_of(&COREDNS)).await?;
+    let _turn = files::lock(&programs).await?;
+    let (images, root) = (Images::in_cache(&cache.root), root::path(&cache.root));
 
-        let mut images = Archive::create(&into.join("control-plane.tar"))?;
-        let libc = images.layer(libc(&root)?)?;
-        for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
-            program_image(&mut images, &format!("{REPOSITORY}/{name}:{version}"), &[&libc], &programs, &[name])?;
-        }
-        program_image(
-            &mut images,
-            &format!("{REPOSITORY}/etcd:{}", etcd_tag(cache)),
-            &[&libc],
-            &etcd,
-            &["etcd", "etcdctl"],
-        )?;
-        images.finish()?;
-
-        let mut images = Archive::create(&into.join("node.tar"))?;
-        let (libc, netfilter) = (images.layer(self::libc(&root)?)?, images.layer(netfilter(&root)?)?);
-        program_image(
-            &mut images,
-            &format!("{REPOSITORY}/kube-proxy:{version}"),
-            &[&libc, &netfilter],
-            &programs,
-            &["kube-proxy"],
-        )?;
-        program_image(&mut images, DNS_IMAGE, &[&libc], &coredns, &["coredns"])?;
-        let shell = images.layer(busybox(&root)?)?;
-        images.image(BUSYBOX, &[&shell], &["sh"])?;
-        // Each kubeadm asks for its own tag.
-        for tag in ["3.10", "3.10.1", "3.10.2"] {
-            images.image(&format!("{REPOSITORY}/pause:{tag}"), &[&shell], &["/pause"])?;
-        }
-        images.finish()
-    };
-    build_once(&programs.join("images"), build).await
+    let shell = images.layer(busybox(&root)?)?;
+    images.image(BUSYBOX, &[&shell], &["sh"])?;
+    // Each kubeadm asks for its own tag.
+    for tag in ["3.10", "3.10.1", "3.10.2"] {
+        images.image(&format!("{REPOSITORY}/pause:{tag}"), &[&shell], &["/pause"])?;
+    }
+    let (libc, netfilter) = (images.layer(libc(&root)?)?, images.layer(netfilter(&root)?)?);
+    program_image(&images, DNS_IMAGE, &[&libc], &coredns, &["coredns"])?;
+    program_image(&images, &format!("{REPOSITORY}/etcd:{}", etcd_tag(cache)), &[&libc], &etcd, &["etcd", "etcdctl"])?;
+    for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
+        program_image(&images, &format!("{REPOSITORY}/{name}:{version}"), &[&libc], &programs, &[name])?;
+    }
+    program_image(&images, &proxy_image(version), &[&libc, &netfilter], &programs, &["kube-proxy"])
 }
 
-fn program_image(images: &mut Archive, name: &str, below: &[&Value], from: &Path, programs: &[&str]) -> Result<()> {
+fn program_image(images: &Images, name: &str, below: &[&Value], from: &Path, programs: &[&str]) -> Result<()> {
     let mut layer = Layer::new();
     for program in programs {
         layer.copy(&from.join(program), format!("usr/local/bin/{program}"))?;

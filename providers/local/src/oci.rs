@@ -1,10 +1,13 @@
-//! Writes container images as an OCI layout in a tar file.
+//! The container images that this host serves to its nodes: blobs by digest, and a file for each name.
 
-use std::{collections::HashSet, fs::File, io::BufWriter, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use aws_lc_rs::digest::{SHA256, digest};
-use drover_embedded::fetch::architecture;
+use drover_embedded::{fetch::architecture, files};
 use serde_json::{Value, json};
 use tar::{Builder, EntryType, Header};
 
@@ -47,27 +50,35 @@ fn header(kind: EntryType, size: usize) -> Header {
     header
 }
 
-pub struct Archive {
-    tar: Builder<BufWriter<File>>,
-    blobs: HashSet<String>,
-    manifests: Vec<Value>,
-}
+#[derive(Clone)]
+pub struct Images(pub PathBuf);
 
-impl Archive {
-    pub fn create(path: &Path) -> Result<Self> {
-        Ok(Self {
-            tar: Builder::new(BufWriter::new(File::create(path)?)),
-            blobs: HashSet::new(),
-            manifests: Vec::new(),
-        })
+impl Images {
+    pub fn in_cache(cache: &Path) -> Self {
+        Self(cache.join("images"))
+    }
+
+    /// `None` for anything but a SHA-256 digest.
+    pub fn blob_path(&self, digest: &str) -> Option<PathBuf> {
+        let sum = digest.strip_prefix("sha256:").filter(|sum| sum.bytes().all(|digit| digit.is_ascii_hexdigit()))?;
+        Some(self.0.join("blobs").join(sum))
+    }
+
+    fn name_path(&self, name: &str) -> PathBuf {
+        self.0.join("names").join(drover_api::names::digest(&[name], 32))
+    }
+
+    /// The descriptor of the manifest that has this full name, such as `docker.io/library/a:1`.
+    pub fn find(&self, name: &str) -> Result<Option<Value>> {
+        files::read_json(&self.name_path(name))
     }
 
     /// Returns the layer's descriptor.
-    pub fn layer(&mut self, layer: Layer) -> Result<Value> {
+    pub fn layer(&self, layer: Layer) -> Result<Value> {
         self.blob("layer.v1.tar", &layer.0.into_inner()?)
     }
 
-    pub fn image(&mut self, name: &str, layers: &[&Value], command: &[&str]) -> Result<()> {
+    pub fn image(&self, name: &str, layers: &[&Value], command: &[&str]) -> Result<()> {
         // Layers are not compressed, so their digests are their diff ids too.
         let diff_ids: Vec<_> = layers.iter().map(|layer| &layer["digest"]).collect();
         let config = json!({
@@ -78,29 +89,22 @@ impl Archive {
         });
         let config = self.blob("config.v1+json", config.to_string().as_bytes())?;
         let manifest = json!({"schemaVersion": 2, "mediaType": media_type("manifest.v1+json"), "config": config, "layers": layers});
-        let mut descriptor = self.blob("manifest.v1+json", manifest.to_string().as_bytes())?;
-        descriptor["annotations"] = json!({"io.containerd.image.name": name});
-        self.manifests.push(descriptor);
-        Ok(())
+        self.name(name, &self.blob("manifest.v1+json", manifest.to_string().as_bytes())?)
     }
 
-    pub fn finish(mut self) -> Result<()> {
-        self.file("oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#)?;
-        self.file("index.json", json!({"schemaVersion": 2, "manifests": self.manifests}).to_string().as_bytes())?;
-        self.tar.into_inner()?.into_inner()?;
-        Ok(())
+    pub fn name(&self, name: &str, manifest: &Value) -> Result<()> {
+        fs::create_dir_all(self.0.join("names"))?;
+        files::write_json(&self.name_path(name), manifest)
     }
 
-    fn blob(&mut self, kind: &str, bytes: &[u8]) -> Result<Value> {
+    pub fn blob(&self, kind: &str, bytes: &[u8]) -> Result<Value> {
         let sum = hex::encode(digest(&SHA256, bytes));
-        if self.blobs.insert(sum.clone()) {
-            self.file(&format!("blobs/sha256/{sum}"), bytes)?;
+        let path = self.0.join("blobs").join(&sum);
+        if !path.exists() {
+            fs::create_dir_all(self.0.join("blobs"))?;
+            files::write_private(&path, bytes)?;
         }
         Ok(json!({"mediaType": media_type(kind), "digest": format!("sha256:{sum}"), "size": bytes.len()}))
-    }
-
-    fn file(&mut self, path: &str, bytes: &[u8]) -> Result<()> {
-        Ok(self.tar.append_data(&mut header(EntryType::Regular, bytes.len()), path, bytes)?)
     }
 }
 

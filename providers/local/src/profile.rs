@@ -5,10 +5,10 @@ use drover_embedded::fetch::{Cache, ETCD};
 use drover_provider::BootProfile;
 use serde_json::json;
 
-/// A name that can never resolve, since these images exist only on the Nodes.
+/// A name that can never resolve, since these images exist only on this host.
 pub const REPOSITORY: &str = "images.invalid/k8s";
 pub const DNS_IMAGE: &str = "images.invalid/k8s/coredns:local";
-/// On every Node, for trying things out.
+/// For trying things out.
 pub const BUSYBOX: &str = "images.invalid/k8s/busybox:local";
 
 /// kubeadm chooses etcd's flags by this tag, so it must be the true version.
@@ -17,9 +17,12 @@ pub fn etcd_tag(cache: &Cache) -> String {
 }
 
 pub fn boot(network: &Network, cache: &Cache) -> BootProfile {
-    let node =
-        json!({"nodeRegistration": {"imagePullPolicy": "Never"}, "patches": {"directory": "/etc/drover/patches"}});
+    let node = json!({"patches": {"directory": "/etc/drover/patches"}});
+    // kubeadm looks at the Corefile even when DNS is not its own.
+    let apply =
+        json!({"patches": node["patches"], "ignorePreflightErrors": ["CoreDNSUnsupportedPlugins", "CoreDNSMigration"]});
     let kubeadm = [
+        ("UpgradeConfiguration", json!({"apply": apply, "node": node})),
         ("InitConfiguration", node.clone()),
         ("JoinConfiguration", node),
         (
@@ -38,7 +41,7 @@ pub fn boot(network: &Network, cache: &Cache) -> BootProfile {
             json!({
                 "failSwapOn": false,
                 "failCgroupV1": false,
-                // The disk is the host's, and a collected image could never be pulled again.
+                // The disk is the host's, and how full it is says nothing of the node.
                 "imageGCHighThresholdPercent": 100,
                 "evictionHard": {"nodefs.available": "0%", "nodefs.inodesFree": "0%", "imagefs.available": "0%"},
             }),
@@ -56,5 +59,6 @@ pub fn boot(network: &Network, cache: &Cache) -> BootProfile {
         identity: "source /etc/drover/vm.env".into(),
         kubeadm: kubeadm.map(|(kind, fields)| (kind.to_owned(), fields)).into(),
         manifests: vec![dns],
+        task_image: format!("{REPOSITORY}/pause:3.10"),
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use axum::{Json, Router, extract::DefaultBodyLimit, routing::post};
 use drover_api::SignedDuration;
-use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, Vm, causes};
+use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, TagChange, Vm, causes};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub fn router(provider: Arc<dyn Provider>) -> Router {
@@ -19,6 +19,12 @@ pub fn router(provider: Arc<dyn Provider>) -> Router {
         .merge(route(&provider, "describe", |p, c, ids: Vec<_>| async move { p.describe(&c, &ids).await }))
         .merge(route(&provider, "list", |p, c, id: Option<String>| async move { p.list(&c, id.as_deref()).await }))
         .merge(route(&provider, "terminate", |p, c, ids: Vec<_>| async move { p.terminate(&c, &ids).await }))
+        .merge(route(
+            &provider,
+            "retag",
+            |p, c, (ids, change): (Vec<_>, _)| async move { p.retag(&c, &ids, &change).await },
+        ))
+        .merge(route(&provider, "reboot", |p, c, ids: Vec<_>| async move { p.reboot(&c, &ids).await }))
         .layer(DefaultBodyLimit::max(16 << 20))
 }
 
@@ -90,6 +96,14 @@ impl Provider for Remote {
 
     async fn list(&self, cluster: &ClusterRef, launch: Option<&str>) -> Result<Vec<Vm>> {
         self.call("list", cluster, launch).await
+    }
+
+    async fn retag(&self, cluster: &ClusterRef, ids: &[String], change: &TagChange) -> Result<()> {
+        self.call("retag", cluster, (ids, change)).await
+    }
+
+    async fn reboot(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()> {
+        self.call("reboot", cluster, ids).await
     }
 
     async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {

@@ -10,7 +10,7 @@ use std::{
 use anyhow::Context;
 use async_trait::async_trait;
 use drover_api::{ErrorCode, SignedDuration, Span, Timestamp, Version, names, to_json};
-use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, Vm, VmState};
+use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, TagChange, Vm, VmState};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::UnboundedSender;
@@ -61,6 +61,7 @@ pub struct Faults {
     pub no_capacity: Vec<String>,
     pub never_joins: Vec<String>,
     pub bad_images: Vec<String>,
+    pub fail_updates: Vec<Version>,
 }
 
 pub struct Cloud {
@@ -154,6 +155,11 @@ impl State {
         known.filter(|vm| self.is_visible(vm, cluster))
     }
 
+    fn change_all(&mut self, cluster: &ClusterRef, ids: &[String], edit: impl Fn(&mut SimVm)) -> Vec<Vm> {
+        let found: Vec<_> = self.find(cluster, ids).map(|vm| vm.id.clone()).collect();
+        found.iter().filter_map(|id| self.change(id, &edit)).map(|changed| changed.vm).collect()
+    }
+
     fn launch(&mut self, cluster: &ClusterRef, request: &LaunchRequest) -> Result<()> {
         let vm_type = request.placement.vm_type.as_deref().unwrap_or("standard");
         let zone = &request.placement.zone;
@@ -176,6 +182,7 @@ impl State {
                 zone: zone.clone(),
                 image_id: image.clone(),
                 launched_at: Timestamp::now(),
+                tags: request.tags.clone(),
             };
             self.store(SimVm {
                 id,
@@ -200,7 +207,8 @@ impl Provider for Cloud {
     }
 
     async fn ensure_infrastructure(&self, _: &ClusterRef) -> Result<Infrastructure> {
-        self.call("ensure", |_| Ok(Infrastructure::default()))
+        let boot = drover_provider::BootProfile { task_image: "images.invalid/pause:sim".into(), ..Default::default() };
+        self.call("ensure", |_| Ok(Infrastructure { boot, ..Infrastructure::default() }))
     }
 
     async fn delete_infrastructure(&self, _: &ClusterRef) -> Result<()> {
@@ -227,11 +235,21 @@ impl Provider for Cloud {
         })
     }
 
+    async fn retag(&self, cluster: &ClusterRef, ids: &[String], change: &TagChange) -> Result<()> {
+        let tagged =
+            self.call("retag", |state| Ok(state.change_all(cluster, ids, |vm| change.apply(&mut vm.vm.tags))))?;
+        if tagged.len() == ids.len() { Ok(()) } else { Err(Error::unavailable("some of the VMs are not listed yet")) }
+    }
+
+    async fn reboot(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()> {
+        let reboot = |vm: &mut SimVm| {
+            vm.boots += 1;
+            vm.health = if vm.health == Health::Hung { Health::Sound } else { vm.health };
+        };
+        self.call("reboot", |state| Ok(state.change_all(cluster, ids, reboot))).map(drop)
+    }
+
     async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {
-        self.call("terminate", |state| {
-            let found: Vec<_> = state.find(cluster, ids).map(|vm| vm.id.clone()).collect();
-            let ended = found.iter().filter_map(|id| state.change(id, |vm| vm.vm.state = VmState::Terminated));
-            Ok(ended.map(|ended| ended.vm).collect())
-        })
+        self.call("terminate", |state| Ok(state.change_all(cluster, ids, |vm| vm.vm.state = VmState::Terminated)))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, net::Ipv4Addr, sync::Arc, time::Duration};
 
-use drover_api::{Timestamp, api_time};
+use drover_api::{Timestamp, Version, api_time, keys};
 use drover_provider::VmState;
 use futures::{StreamExt, stream};
 use k8s_openapi::{
@@ -122,10 +122,25 @@ impl Kubelets {
             }
         } else if pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Pending") {
             let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": api_time(Timestamp::now())});
-            let status = json!({"status": {"phase": "Running", "conditions": [ready]}});
+            let task = pod.annotations().get(keys::TASK_VERSION).and_then(|version| version.parse().ok());
+            let status = task.map_or_else(
+                || json!({"phase": "Running", "conditions": [ready]}),
+                |version| self.update(node, version),
+            );
+            let status = json!({"status": status});
             pods.patch_status(&pod.name_any(), &PatchParams::default(), &Patch::Merge(status)).await?;
         }
         Ok(())
+    }
+
+    /// Plays the pod that updates a Node, and returns the status that it ends with.
+    fn update(&self, id: &str, version: Version) -> Value {
+        let mut cloud = self.cloud.lock();
+        if cloud.faults.fail_updates.contains(&version) {
+            return json!({"phase": "Failed", "message": format!("the simulated cloud fails updates to {version}")});
+        }
+        cloud.change(id, |vm| vm.version = version);
+        json!({"phase": "Succeeded"})
     }
 
     /// Renews the Nodes' Leases where a controller manager watches them. Elsewhere they would only be load.

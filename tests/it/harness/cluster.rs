@@ -1,8 +1,9 @@
 //! One API server: changed through kubectl, and read directly, which is quicker.
 
-use std::{path::PathBuf, process::Command};
+use std::{collections::BTreeMap, path::PathBuf, process::Command};
 
-use kube::config::Kubeconfig;
+use futures::StreamExt;
+use kube::{config::Kubeconfig, core::WatchEvent};
 use serde_json::{Value, json};
 
 use super::{Home, Ran, block_on, condition, run, until};
@@ -92,6 +93,39 @@ impl Kube {
         let object = self.until(path, "Stalled");
         let stalled = condition(&object, "Stalled");
         format!("{}: {}", super::text(&stalled["reason"]), super::text(&stalled["message"]))
+    }
+
+    /// Measures every state that a list of objects passes through while `during` runs, from the API server's own history.
+    pub fn record<T>(&self, path: &str, during: impl FnOnce(), measure: impl Fn(&[&Value]) -> T) -> Vec<T> {
+        let first = self.get(path);
+        let mut objects: BTreeMap<_, _> = first["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|object| (super::name(object).to_owned(), object.clone()))
+            .collect();
+        let watch =
+            format!("{}?watch=1&resourceVersion={}", url(path), super::text(&first["metadata"]["resourceVersion"]));
+        let events =
+            block_on(self.client.request_events::<Value>(axum::http::Request::get(watch).body(Vec::new()).unwrap()))
+                .unwrap();
+        let (sender, received) = std::sync::mpsc::channel();
+        let reader = super::RUNTIME.spawn(events.map(move |event| sender.send(event)).count());
+        during();
+        let mut measures = vec![measure(&objects.values().collect::<Vec<_>>())];
+        while let Ok(event) = received.recv_timeout(std::time::Duration::from_secs(1)) {
+            match event.unwrap() {
+                WatchEvent::Added(object) | WatchEvent::Modified(object) => {
+                    objects.insert(super::name(&object).into(), object)
+                }
+                WatchEvent::Deleted(object) => objects.remove(super::name(&object)),
+                other => panic!("{other:?}"),
+            };
+            measures.push(measure(&objects.values().collect::<Vec<_>>()));
+        }
+        assert!(!reader.is_finished(), "the watch ended early");
+        reader.abort();
+        measures
     }
 
     /// All the write requests that the API server has counted, refused ones too, but for Leases and Nodes.

@@ -20,8 +20,9 @@ fn patience() -> Duration {
     Duration::from_secs(std::env::var("DROVER_TEST_PATIENCE").map_or(400, |seconds| seconds.parse().unwrap()))
 }
 
+static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
+
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
-    static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
     RUNTIME.block_on(future)
 }
 

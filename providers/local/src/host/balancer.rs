@@ -27,7 +27,8 @@ struct Backend {
 }
 
 impl Balancer {
-    pub async fn start(fabric: &Fabric, host_port: u16) -> Result<Self> {
+    /// Also serves `registry` to the nodes, since that must be done from inside their network too.
+    pub async fn start(fabric: &Fabric, host_port: u16, registry: axum::Router) -> Result<Self> {
         let outside = TcpListener::bind((Ipv4Addr::LOCALHOST, host_port)).await;
         let outside = outside
             .with_context(|| format!("cannot listen on 127.0.0.1:{host_port}; stop what is using that port"))?
@@ -48,6 +49,8 @@ impl Balancer {
                 runtime.spawn(check(probe.timeout(Duration::from_secs(2)).build()?, shared.clone()));
                 runtime.spawn(serve(inside, shared.clone()));
                 runtime.spawn(serve(outside, shared));
+                let images = runtime.block_on(TcpListener::bind((Fabric::GATEWAY, super::registry::PORT)))?;
+                runtime.spawn(axum::serve(images, registry).into_future());
                 anyhow::Ok(runtime)
             };
             // Either channel closes only when the balancer is no longer wanted.

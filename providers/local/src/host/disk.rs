@@ -32,6 +32,8 @@ const CONTAINERD_CONFIG: &str = r#"version = 2
 sandbox_image = "images.invalid/k8s/pause:3.10"
 restrict_oom_score_adj = true
 disable_apparmor = true
+[plugins."io.containerd.grpc.v1.cri".registry.mirrors."*"]
+endpoint = ["http://10.77.0.1:5000"]
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "/usr/lib/cni"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]

@@ -71,7 +71,8 @@ impl Estate {
         if self.balancer.is_none() {
             self.save()?;
             self.fabric.ensure().await?;
-            self.balancer = Some(Balancer::start(&self.fabric, self.stored.port).await?);
+            self.balancer =
+                Some(Balancer::start(&self.fabric, self.stored.port, super::registry::router(&self.places)).await?);
         }
         if let Some(balancer) = &self.balancer {
             let servers = self.in_state(VmState::Running).filter(|sandbox| sandbox.role == Role::ControlPlane);
@@ -79,15 +80,22 @@ impl Estate {
         }
         if self.in_state(VmState::Terminating).next().is_some() {
             all(self.in_state(VmState::Terminating).map(|sandbox| sandbox.destroy(&self.places))).await?;
-            self.set_state(VmState::Terminated, |vm| vm.state == VmState::Terminating)?;
+            self.edit(|vm| vm.state == VmState::Terminating, |vm| vm.state = VmState::Terminated)?;
         }
         all(self.in_state(VmState::Running).map(|sandbox| sandbox.boot(&self.places, &self.fabric))).await
     }
 
-    pub fn set_state(&mut self, state: VmState, wanted: impl Fn(&Vm) -> bool) -> Result<()> {
+    /// Changes the record of each wanted VM that has not been terminated.
+    pub fn edit(&mut self, wanted: impl Fn(&Vm) -> bool, edit: impl Fn(&mut Vm)) -> Result<()> {
         let chosen = self.stored.sandboxes.iter_mut().filter(|sandbox| sandbox.is_alive() && wanted(&sandbox.vm));
-        chosen.for_each(|sandbox| sandbox.vm.state = state);
+        chosen.for_each(|sandbox| edit(&mut sandbox.vm));
         self.save()
+    }
+
+    pub async fn reboot(&mut self, ids: &[String]) -> Result<()> {
+        let chosen = self.in_state(VmState::Running).filter(|sandbox| ids.contains(&sandbox.vm.provider_id));
+        all(chosen.map(|sandbox| sandbox.shut_down(&self.places))).await?;
+        self.converge().await
     }
 
     /// Records the sandboxes of a launch that is new, and gives them their disks.
@@ -108,6 +116,7 @@ impl Estate {
                 zone: request.placement.zone.clone(),
                 image_id: IMAGE.into(),
                 launched_at: Timestamp::now(),
+                tags: request.tags.clone(),
             };
             Sandbox { vm, role: request.role, slot, pods }
         };
@@ -139,7 +148,7 @@ impl Estate {
     }
 
     pub async fn delete(&mut self) -> Result<()> {
-        self.set_state(VmState::Terminating, |_| true)?;
+        self.edit(|_| true, |vm| vm.state = VmState::Terminating)?;
         all(self.in_state(VmState::Terminating).map(|sandbox| sandbox.destroy(&self.places))).await?;
         self.shut_down().await?;
         files::remove_dir(&self.directory)

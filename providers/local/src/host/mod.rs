@@ -4,6 +4,7 @@ mod balancer;
 mod disk;
 mod estate;
 mod fabric;
+mod registry;
 mod sandbox;
 
 use std::{
@@ -20,7 +21,7 @@ use async_trait::async_trait;
 use axum::{Json, http::StatusCode, routing::post};
 use drover_api::SignedDuration;
 use drover_embedded::process::Identity;
-use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, Vm, VmState};
+use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, TagChange, Vm, VmState};
 use estate::Estate;
 use fabric::Fabric;
 use tokio::{
@@ -55,6 +56,8 @@ struct Host {
 pub async fn serve(places: Places) -> anyhow::Result<()> {
     // Nodes' files get the modes that they would on a VM, whatever the user's mask is.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    // runc exits and leaves each sandbox's first process to us, so that we can collect it when it ends.
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let mut estates = BTreeMap::new();
     for entry in fs::read_dir(places.state.join("clusters")).into_iter().flatten() {
         let id = entry?.file_name().to_string_lossy().into_owned();
@@ -163,9 +166,25 @@ impl Provider for Host {
         self.vms(cluster, |vm| launch.is_none_or(|id| vm.launch == id)).await
     }
 
+    async fn retag(&self, cluster: &ClusterRef, ids: &[String], change: &TagChange) -> Result<()> {
+        let mut estates = self.estates().await?;
+        let retag =
+            |estate: &mut Estate| estate.edit(|vm| ids.contains(&vm.provider_id), |vm| change.apply(&mut vm.tags));
+        estates.get_mut(&cluster.id).map_or(Ok(()), retag).map_err(Error::unavailable)
+    }
+
+    async fn reboot(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()> {
+        match self.estates().await?.get_mut(&cluster.id) {
+            Some(estate) => estate.reboot(ids).await.map_err(Error::unavailable),
+            None => Ok(()),
+        }
+    }
+
     async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {
         if let Some(estate) = self.estates().await?.get_mut(&cluster.id) {
-            estate.set_state(VmState::Terminating, |vm| ids.contains(&vm.provider_id)).map_err(Error::unavailable)?;
+            estate
+                .edit(|vm| ids.contains(&vm.provider_id), |vm| vm.state = VmState::Terminating)
+                .map_err(Error::unavailable)?;
             estate.converge().await.map_err(Error::unavailable)?;
         }
         self.describe(cluster, ids).await

@@ -16,7 +16,10 @@ use drover_embedded::{
 };
 use drover_provider::{Vm, VmState};
 use ipnet::Ipv4Net;
-use rustix::thread::{CapabilitySet, capability_is_in_bounding_set};
+use rustix::{
+    process::{Pid, WaitOptions, waitpid},
+    thread::{CapabilitySet, capability_is_in_bounding_set},
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::process::Command;
@@ -127,6 +130,11 @@ impl Sandbox {
     async fn cut_power(&self, places: &Places) -> Result<()> {
         if places.state.join("runc").join(self.name()).exists() {
             process::run(runc(places).args(["delete", "--force", self.name()])).await?;
+            let pid = fs::read_to_string(self.directory(places).join("runc.pid"))
+                .ok()
+                .and_then(|pid| Pid::from_raw(pid.trim().parse().ok()?));
+            // It is not our child if an earlier host started it.
+            let _ = pid.map(|pid| waitpid(Some(pid), WaitOptions::NOHANG));
         }
         Ok(())
     }

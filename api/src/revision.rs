@@ -1,0 +1,61 @@
+//! A deployment's revisions, each of which is recorded as a MachineSet.
+
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+
+use crate::{Fingerprint, MachineDeployment, MachineSet, PoolSpec, is_default, keys, names};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RevisionRecord {
+    #[serde(skip_serializing_if = "is_default")]
+    pub restart_after: Option<Timestamp>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub canary_passed: bool,
+    /// Its rollout finished.
+    #[serde(skip_serializing_if = "is_default")]
+    pub good: bool,
+    /// Why its rollout failed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failure: Option<String>,
+    /// The deployment's retry annotation, as it was when this rollout began or was last retried.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retry: Option<String>,
+}
+
+impl MachineSet {
+    /// Rises each time that the set becomes its deployment's newest.
+    pub fn revision(&self) -> u64 {
+        keys::annotation(&self.metadata, keys::REVISION).and_then(|number| number.parse().ok()).unwrap_or_default()
+    }
+
+    pub fn record(&self) -> RevisionRecord {
+        crate::record::read(&self.metadata).unwrap_or_default()
+    }
+
+    /// Whether the set records what the deployment now asks for, leaving aside what applies live.
+    pub fn is_revision_of(&self, deployment: &MachineDeployment, now: Timestamp) -> bool {
+        identity(&self.spec.pool, self.record().restart_after)
+            == identity(&deployment.spec.pool, deployment.restart_due(now))
+    }
+}
+
+impl MachineDeployment {
+    pub fn restart_due(&self, now: Timestamp) -> Option<Timestamp> {
+        self.spec.rollout.restart_after.as_ref().map(|time| time.0).filter(|time| *time <= now)
+    }
+
+    /// The same template always gives the same name, so that a repeated create makes no second set.
+    pub fn set_name(&self, now: Timestamp) -> String {
+        let name = self.name_any();
+        names::child(&name, &names::digest(&[&name, &identity(&self.spec.pool, self.restart_due(now))], 5))
+    }
+}
+
+fn identity(pool: &PoolSpec, restart_after: Option<Timestamp>) -> String {
+    let mut zones = pool.failure_domains.clone();
+    zones.sort();
+    let (config, restart) = (&pool.template.spec, restart_after.map(|time| time.to_string()).unwrap_or_default());
+    [Fingerprint::of(config).checksum(), config.vm.types.join(" "), zones.join(" "), restart].join("/")
+}

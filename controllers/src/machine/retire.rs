@@ -1,0 +1,160 @@
+//! Plans how a VM leaves service, for a deletion and an update alike.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+
+use drover_api::{ErrorCode, OperationKind as Kind, Phase, Step, Timestamp, Verdict, keys, to_json};
+use drover_provider::VmState;
+use serde_json::json;
+
+use super::{
+    errand::Finding,
+    plan::{Action, NodeView, Observed, Plan, unreachable},
+    report::Report,
+};
+use crate::{
+    site::ClusterView,
+    vms::Want,
+    workload::{
+        drain::{Cordon, DETACH_WITHIN},
+        evict::Left,
+    },
+};
+
+/// `Continue` once a stage is over; until then, what to do in it.
+pub type Stage = ControlFlow<Plan>;
+
+fn report(kind: Kind, step: Step, verdict: Verdict) -> Report {
+    let phase = match (kind, step) {
+        (Kind::Delete, Step::PreDrainHook | Step::Drain) => Phase::Draining,
+        (Kind::Delete, _) => Phase::Deleting,
+        _ => Phase::Updating,
+    };
+    Report::during(phase, kind, step, verdict)
+}
+
+/// While it waits, a VM that vanishes must be noticed.
+fn waiting(kind: Kind, step: Step, verdict: Verdict) -> Plan {
+    Plan::from(report(kind, step, verdict)).wanting(Want::Watch(Timestamp::UNIX_EPOCH))
+}
+
+fn hook(seen: &Observed, kind: Kind, step: Step, prefix: &str) -> Stage {
+    let Some(hook) = keys::hook(&seen.machine.metadata, prefix) else { return Continue(()) };
+    Break(waiting(
+        kind,
+        step,
+        Verdict::working("WaitingForHook", format!("waiting for the annotation {hook} to be removed")),
+    ))
+}
+
+pub fn delete(seen: &Observed, cluster: &ClusterView) -> Stage {
+    let machine = seen.machine;
+    if !seen.vm.is_gone() {
+        if let Some(hold) = control_plane_hold(seen, cluster) {
+            return Break(waiting(Kind::Delete, Step::WaitForCluster, hold));
+        }
+        let last = machine.status.as_ref().and_then(|status| status.last_operation.as_ref());
+        let is_drained = last.is_some_and(|last| last.kind == Kind::Delete && last.step > Some(Step::Drain));
+        // The pods of a cluster that is going have nowhere to go.
+        if !is_drained && (cluster.existing || (cluster.initialized && !cluster.deleting)) {
+            drain(
+                seen,
+                cluster,
+                Kind::Delete,
+                machine.metadata.deletion_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
+            )?;
+        }
+        hook(seen, Kind::Delete, Step::PreTerminateHook, keys::PRE_TERMINATE_HOOK)?;
+    }
+    terminate(seen, cluster, Kind::Delete)
+}
+
+pub fn before_terminating(seen: &Observed, kind: Kind) -> Stage {
+    hook(seen, kind, Step::PreTerminateHook, keys::PRE_TERMINATE_HOOK)
+}
+
+/// `asked` is when the operation began.
+pub fn drain(seen: &Observed, cluster: &ClusterView, kind: Kind, asked: Timestamp) -> Stage {
+    let timeout = seen.machine.spec.config.deletion.drain_timeout.map(|timeout| timeout.0);
+    let node = match &seen.node {
+        NodeView::Present(node) => node,
+        NodeView::Absent => return Continue(()),
+        NodeView::NotKnownYet => return Break(Plan::default()),
+        NodeView::Unreachable => {
+            let ends = timeout.map(|timeout| asked + timeout);
+            if cluster.deleting || ends.is_some_and(|ends| seen.now >= ends) {
+                return Continue(());
+            }
+            return Break(waiting(kind, Step::Drain, unreachable(seen.machine)).again_at(ends));
+        }
+    };
+    let draining = |what: &str| Plan::from(report(kind, Step::Drain, Verdict::working("Draining", what)));
+    let cordon = match node.cordon() {
+        Some(cordon) if node.is_cordoned => cordon,
+        known => {
+            // Once the drain has begun, a hook that appears is too late.
+            if known.is_none() {
+                hook(seen, kind, Step::PreDrainHook, keys::PRE_DRAIN_HOOK)?;
+            }
+            let cordon = Cordon { since: seen.now, was_cordoned: known.is_none() && node.is_cordoned };
+            let patch = json!({"metadata": {"annotations": {keys::DRAIN: to_json(&cordon).to_string()}}, "spec": {"unschedulable": true}});
+            return Break(draining("cordoning the Node").after(Action::PatchNode(node.clone(), patch)));
+        }
+    };
+    let look = seen.look.as_ref().filter(|look| look.subject == cordon.since);
+    let (what, detached_by) = match look.map(|look| (&look.finding, look.since)) {
+        Some((Finding::Drain(Left::Nothing), _)) => return Continue(()),
+        Some((Finding::Drain(Left::Volumes(what)), since)) => (what.as_str(), Some(since + DETACH_WITHIN)),
+        Some((Finding::Drain(Left::Pods(what)) | Finding::Unavailable(what), _)) => (what.as_str(), None),
+        Some((Finding::Task(_), _)) | None => ("evicting pods", None),
+    };
+    let ends = node.drain_ends(cordon.since, timeout).into_iter().chain(detached_by).min();
+    let is_off = matches!(seen.vm.state, Some(VmState::Stopped | VmState::Terminating)) && !node.is_ready;
+    if look.is_some() && (is_off || ends.is_some_and(|ends| seen.now >= ends)) {
+        return Continue(());
+    }
+    let plan = Plan { vm: (!node.is_ready).then_some(Want::Watch(Timestamp::UNIX_EPOCH)), ..draining(what) };
+    Break(match look {
+        Some(look) if !look.again.is_due(seen.now) => plan.again_at(ends.into_iter().chain([look.again.until]).min()),
+        _ => plan.after(Action::Drain(node.clone(), cordon.since)),
+    })
+}
+
+/// Ends the VM, and then deletes its Node.
+pub fn terminate(seen: &Observed, cluster: &ClusterView, kind: Kind) -> Stage {
+    let machine = seen.machine;
+    if !seen.vm.is_gone() {
+        let verdict =
+            Verdict::working("Terminating", format!("terminating VM {}", machine.vm_id().unwrap_or_default()));
+        let error = seen.vm.error.as_ref().filter(|error| error.code != ErrorCode::Throttled);
+        return Break(Plan::from(report(kind, Step::Terminate, verdict).failing(error)).wanting(Want::Terminate));
+    }
+    // The Nodes of a cluster that is going, or that has no API server left, go with it.
+    let nodes_go_too = !cluster.existing && (cluster.deleting || !cluster.initialized || machine.is_control_plane());
+    match &seen.node {
+        _ if nodes_go_too => Continue(()),
+        NodeView::Absent => Continue(()),
+        NodeView::Unreachable if cluster.deleting => Continue(()),
+        NodeView::Unreachable => Break(report(kind, Step::DeleteNode, unreachable(machine)).into()),
+        NodeView::NotKnownYet => Break(Plan::default()),
+        NodeView::Present(node) => {
+            let verdict = Verdict::working("Terminating", format!("deleting Node {}", node.name()));
+            let delete = node.metadata.deletion_timestamp.is_none().then(|| Action::DeleteNode(node.clone()));
+            Break(Plan::from(report(kind, Step::DeleteNode, verdict)).after(delete))
+        }
+    }
+}
+
+/// Whoever deletes a control plane Machine, it stays for as long as its cluster needs it.
+fn control_plane_hold(seen: &Observed, cluster: &ClusterView) -> Option<Verdict> {
+    if !seen.machine.is_control_plane() || !cluster.initialized {
+        None
+    } else if !cluster.deleting {
+        let name = &seen.machine.spec.cluster_name;
+        let why = format!(
+            "this Machine holds the only copy of Cluster {name}'s data, and keeps running; delete the Cluster to end it"
+        );
+        Some(Verdict::stalled("LastControlPlaneMachine", why))
+    } else {
+        cluster.has_workers.then(|| Verdict::working("Deleting", "waiting for the workers to go first"))
+    }
+}

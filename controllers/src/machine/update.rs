@@ -1,0 +1,166 @@
+//! Plans how a Machine that has a VM comes to have what its spec asks for.
+
+use std::ops::ControlFlow::{Break, Continue};
+
+use drover_api::{
+    Actual, Fingerprint, Forbidden, Machine, MachineRecord, Method, Need, OperationKind as Kind, Phase, SignedDuration,
+    Step, Update, Verdict, Version, Wanted, keys,
+};
+
+use super::{
+    errand::{Finding, task_name},
+    plan::{Action, NodeView, Observed, Plan, unreachable},
+    report::Report,
+    retire::{self, Stage},
+};
+use crate::{site::ClusterView, vms::Want, workload::task::Progress};
+
+/// The longest that the work on a node may take. An upgrade of a control plane node takes a few minutes.
+const APPLY_WITHIN: SignedDuration = SignedDuration::from_mins(20);
+
+/// What a Machine's own spec asks of its VM.
+pub fn change(
+    machine: &Machine,
+    record: &MachineRecord,
+    has_joined: bool,
+    control_plane: Option<Version>,
+) -> Result<drover_api::Change, Forbidden> {
+    let wanted = Wanted::new(&machine.spec.config, machine.spec.failure_domain.as_slice(), control_plane);
+    let change = wanted.change(&Actual::of(record.clone(), has_joined))?;
+    if change.method == Method::Recreate && machine.is_control_plane() {
+        let message = format!(
+            "{} needs a new VM, which only a MachineDeployment gives a control plane; undo the change",
+            change.differences[0]
+        );
+        return Err(Forbidden { reason: "NeedsNewVm", message });
+    }
+    Ok(change)
+}
+
+/// Begins an update if one is due. `Continue` holds the reason, if one is wanted and cannot begin.
+pub fn begin(
+    seen: &Observed,
+    record: &MachineRecord,
+    cluster: &ClusterView,
+    has_joined: bool,
+) -> std::ops::ControlFlow<Plan, Option<Verdict>> {
+    let (machine, config) = (seen.machine, &seen.machine.spec.config);
+    let store = |record: MachineRecord| Break(Action::Record(Box::new(record)).into());
+    let change = match change(machine, record, has_joined, cluster.version) {
+        Ok(change) => change,
+        Err(Forbidden { reason, message }) => return Continue(Some(Verdict::stalled(reason, message))),
+    };
+    let to = Fingerprint::of(config);
+    if change.method == Method::Live {
+        let is_recorded = record.applied == to && record.update.is_none();
+        return if is_recorded {
+            Continue(None)
+        } else {
+            store(MachineRecord { applied: to, update: None, ..record.clone() })
+        };
+    }
+    let retry = keys::annotation(&machine.metadata, keys::RETRY).map(String::from);
+    if let Some(Update { failure: Some(why), .. }) =
+        record.update.as_ref().filter(|failed| failed.to == to && failed.retry == retry)
+    {
+        return Continue(Some(Verdict::stalled(
+            "UpdateFailed",
+            format!("the update ({}) failed: {why}", change.differences[0]),
+        )));
+    }
+    // In a pool the budget decides, and new VMs come as new Machines.
+    let granted = keys::annotation(&machine.metadata, keys::UPDATE_GRANTED) == Some(&to.checksum())
+        && change.method == Method::InPlace;
+    if keys::owner_uid(&machine.metadata).is_some() && !granted {
+        let why = format!("{} is for its pool to make; edit the pool's template", change.differences[0]);
+        return Continue(Some(Verdict::working("WaitingForPool", why)));
+    }
+    // Without the cluster there is no drain, and no telling whether the version is allowed.
+    if cluster.version.is_none() {
+        return Continue(None);
+    }
+    let kubelet_args = config.bootstrap.kubelet_args.clone();
+    let update =
+        Update { to, method: change.method, kubelet_args, retry, step: Step::Drain, since: seen.now, failure: None };
+    let needs_programs = change.method == Method::InPlace
+        && change.differences.iter().any(|difference| difference.need == Need::NodeUpdate);
+    let record = Box::new(MachineRecord { update: Some(update), ..record.clone() });
+    let plan = Plan::from(Report::during(
+        Phase::Updating,
+        Kind::Update,
+        Step::Drain,
+        Verdict::working("Updating", "preparing"),
+    ));
+    Break(plan.after(if needs_programs {
+        Action::ProvideThenRecord(config.version, record)
+    } else {
+        Action::Record(record)
+    }))
+}
+
+/// Takes an update that has begun one step further. `Continue` means that the VM has been given up.
+pub fn advance(seen: &Observed, record: &MachineRecord, update: &Update, cluster: &ClusterView) -> Stage {
+    let store =
+        |update: Option<Update>| Break(Action::Record(Box::new(MachineRecord { update, ..record.clone() })).into());
+    let step = |step| store(Some(Update { step, since: seen.now, ..update.clone() }));
+    match update.step {
+        Step::Terminate => retire::terminate(seen, cluster, Kind::Update),
+        Step::Apply => Break(apply(seen, record, update)),
+        // Nothing has been done that cannot be undone, so a further edit need not wait.
+        _ if Fingerprint::of(&seen.machine.spec.config) != update.to => store(None),
+        _ if change(seen.machine, record, true, cluster.version).is_ok_and(|change| change.method == Method::Live) => {
+            store(None)
+        }
+        _ => {
+            retire::drain(seen, cluster, Kind::Update, update.since)?;
+            if update.method == Method::InPlace {
+                return step(Step::Apply);
+            }
+            retire::before_terminating(seen, Kind::Update)?;
+            step(Step::Terminate)
+        }
+    }
+}
+
+fn apply(seen: &Observed, record: &MachineRecord, update: &Update) -> Plan {
+    let working = |verdict| Plan::from(Report::during(Phase::Updating, Kind::Update, Step::Apply, verdict));
+    let end = |record: MachineRecord| Plan::from(Action::EndTask(task_name(seen.machine, update), Box::new(record)));
+    let succeed = || end(MachineRecord { applied: update.to.clone(), update: None, ..record.clone() });
+    let fail = |why: &str| {
+        end(MachineRecord { update: Some(Update { failure: Some(why.into()), ..update.clone() }), ..record.clone() })
+    };
+    let watch = Want::Watch(seen.now + SignedDuration::from_mins(1));
+    let node = match &seen.node {
+        NodeView::Present(node) => node,
+        NodeView::Absent => return fail("the Node has been deleted"),
+        NodeView::NotKnownYet => return Plan::default(),
+        // An update of the only control plane node takes the API server away for a while.
+        NodeView::Unreachable => return working(unreachable(seen.machine)).wanting(watch),
+    };
+    if !update.to.needs_work_on_node(&record.applied) {
+        return succeed();
+    }
+    let look = seen.look.as_ref().filter(|look| look.subject == update.since);
+    let what = match look.map(|look| &look.finding) {
+        Some(Finding::Task(Progress::Failed(why))) => return fail(why),
+        Some(Finding::Task(Progress::Succeeded)) if node.is_ready && node.version == Some(update.to.version) => {
+            return succeed();
+        }
+        Some(Finding::Task(Progress::Succeeded)) => {
+            format!("waiting for Node {} to be Ready at {}", node.name(), update.to.version)
+        }
+        Some(Finding::Task(Progress::Running(what)) | Finding::Unavailable(what)) => what.clone(),
+        Some(Finding::Drain(_)) | None => "starting the update on the Node".into(),
+    };
+    // The result is looked at before the clock, so that a success is never missed for being seen late.
+    if look.is_some_and(|look| !matches!(look.finding, Finding::Unavailable(_)))
+        && seen.now > update.since + APPLY_WITHIN
+    {
+        return fail(&format!("it took over {APPLY_WITHIN:#}, {what}"));
+    }
+    let plan = Plan { vm: (!node.is_ready).then_some(watch), ..working(Verdict::working("Updating", what)) };
+    match look {
+        Some(look) if !look.again.is_due(seen.now) => plan.again_at(Some(look.again.until)),
+        _ => plan.after(Action::Apply(node.clone(), Box::new(update.clone()))),
+    }
+}

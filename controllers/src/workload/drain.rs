@@ -1,0 +1,168 @@
+//! Decides what a drain evicts and what it waits for.
+
+use std::collections::BTreeSet;
+
+use drover_api::{SignedDuration, Timestamp, keys};
+use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
+use kube::{
+    ResourceExt,
+    core::{Selector, SelectorExt},
+};
+use serde::{Deserialize, Serialize};
+
+use super::Node;
+
+/// A Node that has not been Ready for this long will not stop its pods, and they serve nobody.
+pub const DEAD_AFTER: SignedDuration = SignedDuration::from_mins(1);
+/// How long volumes may take to detach once their pods have gone.
+pub const DETACH_WITHIN: SignedDuration = SignedDuration::from_mins(5);
+/// The scheduler may bind a pod this long after a cordon that it has not seen yet.
+const SCHEDULER_LAG: SignedDuration = SignedDuration::from_secs(10);
+
+/// Kept on the Node, so that a restarted manager knows when the drain began, and whose cordon it is.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cordon {
+    pub since: Timestamp,
+    /// Somebody else had cordoned the Node already, so it stays cordoned afterwards.
+    pub was_cordoned: bool,
+}
+
+impl Node {
+    pub fn cordon(&self) -> Option<Cordon> {
+        serde_json::from_str(keys::annotation(&self.metadata, keys::DRAIN)?).ok()
+    }
+
+    /// When a drain that began at `since` stops waiting, if ever.
+    pub fn drain_ends(&self, since: Timestamp, timeout: Option<SignedDuration>) -> Option<Timestamp> {
+        let dead = (!self.is_ready).then(|| self.ready_changed.max(since) + DEAD_AFTER);
+        dead.into_iter().chain(timeout.map(|timeout| since + timeout)).min()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Stays,
+    Evict,
+    Leaving,
+}
+
+pub fn fate(pod: &Pod, node_is_ready: bool, cordoned: Timestamp, now: Timestamp) -> Fate {
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    let of_daemon_set =
+        pod.owner_references().iter().any(|owner| owner.controller == Some(true) && owner.kind == "DaemonSet");
+    let is_mirror = pod.annotations().contains_key("kubernetes.io/config.mirror");
+    if of_daemon_set || is_mirror || matches!(phase, Some("Succeeded" | "Failed")) || came_back(pod, cordoned) {
+        return Fate::Stays;
+    }
+    match &pod.metadata.deletion_timestamp {
+        None => Fate::Evict,
+        // Its grace is over, and there is no kubelet to say that it has stopped.
+        Some(deadline) if !node_is_ready && now >= deadline.0 => Fate::Stays,
+        Some(_) => Fate::Leaving,
+    }
+}
+
+/// A pod that arrived despite the cordon would arrive again each time that it was evicted.
+fn came_back(pod: &Pod, cordoned: Timestamp) -> bool {
+    let mut tolerations = pod.spec.iter().flat_map(|spec| spec.tolerations.iter().flatten());
+    let tolerates = tolerations.any(|toleration| {
+        matches!(toleration.key.as_deref(), None | Some("" | "node.kubernetes.io/unschedulable"))
+            && matches!(toleration.effect.as_deref(), None | Some("" | "NoSchedule"))
+    });
+    let arrived = pod.creation_timestamp().map(|time| time.0).unwrap_or_default();
+    arrived > if tolerates { cordoned } else { cordoned + SCHEDULER_LAG }
+}
+
+pub fn qualified(object: &impl ResourceExt) -> String {
+    format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any())
+}
+
+pub fn budgets_of<'a>(pod: &Pod, budgets: &'a [PodDisruptionBudget]) -> Vec<&'a PodDisruptionBudget> {
+    let covers = |budget: &&PodDisruptionBudget| {
+        let selector = || Selector::try_from(budget.spec.as_ref()?.selector.clone()?).ok();
+        budget.metadata.namespace == pod.metadata.namespace
+            && selector().is_some_and(|selector| selector.matches(pod.labels()))
+    };
+    budgets.iter().filter(covers).collect()
+}
+
+/// What keeps a pod from being evicted now, as the end of a sentence about it.
+pub fn obstacle(pod: &Pod, budgets: &[PodDisruptionBudget]) -> Option<String> {
+    match budgets_of(pod, budgets)[..] {
+        [] => None,
+        [only] => {
+            let allows = only.status.as_ref().is_some_and(|status| status.disruptions_allowed > Some(0));
+            (!allows).then(|| held_by(only))
+        }
+        ref several => {
+            let names: Vec<_> = several.iter().map(|budget| qualified(*budget)).collect();
+            Some(format!(
+                "cannot be evicted while PodDisruptionBudgets {} all select it; keep one",
+                names.join(" and ")
+            ))
+        }
+    }
+}
+
+pub fn held_by(budget: &PodDisruptionBudget) -> String {
+    format!("is held by PodDisruptionBudget {}; add a replica or relax the budget", qualified(budget))
+}
+
+/// The claims of these pods, each as a namespace and a name.
+pub fn claims<'a>(pods: impl Iterator<Item = &'a Pod>) -> BTreeSet<(String, String)> {
+    let of_pod = |pod: &'a Pod| {
+        pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten()).filter_map(|volume| {
+            let generic = || volume.ephemeral.as_ref().map(|_| format!("{}-{}", pod.name_any(), volume.name));
+            Some((
+                pod.namespace()?,
+                volume.persistent_volume_claim.as_ref().map(|claim| claim.claim_name.clone()).or_else(generic)?,
+            ))
+        })
+    };
+    pods.flat_map(of_pod).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    const CORDONED: Timestamp = Timestamp::constant(1_000, 0);
+
+    fn at(seconds: i64) -> Timestamp {
+        CORDONED + SignedDuration::from_secs(seconds)
+    }
+
+    #[test]
+    fn a_drain_does_not_chase_pods_that_keep_coming_back() {
+        let fate_of = |pod: Value, ready| fate(&serde_json::from_value(pod).unwrap(), ready, CORDONED, at(60));
+        let tolerant = |created| json!({"metadata": {"creationTimestamp": created}, "spec": {"tolerations": [{"operator": "Exists"}]}});
+        let daemon = json!([{"kind": "DaemonSet", "controller": true}]);
+        let cases = [
+            (json!({}), true, Fate::Evict),
+            (tolerant(at(-5)), true, Fate::Evict),
+            (tolerant(at(1)), true, Fate::Stays),
+            (json!({"metadata": {"creationTimestamp": at(1)}}), true, Fate::Evict),
+            (json!({"metadata": {"creationTimestamp": at(30)}}), true, Fate::Stays),
+            (json!({"metadata": {"ownerReferences": daemon}, "status": {"phase": "Failed"}}), true, Fate::Stays),
+            (json!({"metadata": {"annotations": {"kubernetes.io/config.mirror": "1"}}}), true, Fate::Stays),
+            (json!({"metadata": {"deletionTimestamp": at(30)}}), true, Fate::Leaving),
+            (json!({"metadata": {"deletionTimestamp": at(30)}}), false, Fate::Stays),
+            (json!({"metadata": {"deletionTimestamp": at(90)}}), false, Fate::Leaving),
+        ];
+        for (pod, ready, wanted) in cases {
+            assert_eq!(fate_of(pod.clone(), ready), wanted, "{pod}");
+        }
+    }
+
+    #[test]
+    fn only_a_dead_node_or_a_timeout_ends_a_blocked_drain() {
+        let node = |is_ready, changed| Node { is_ready, ready_changed: at(changed), ..Node::default() };
+        assert_eq!(node(true, -500).drain_ends(CORDONED, None), None);
+        assert_eq!(node(true, -500).drain_ends(CORDONED, Some(SignedDuration::from_secs(600))), Some(at(600)));
+        assert_eq!(node(false, -500).drain_ends(CORDONED, None), Some(at(60)));
+        assert_eq!(node(false, 300).drain_ends(CORDONED, None), Some(at(360)));
+    }
+}

@@ -1,0 +1,88 @@
+//! One pass of a drain: evicts what it can, and says what is left.
+
+use std::collections::BTreeSet;
+
+use drover_api::Timestamp;
+use futures::{StreamExt, stream};
+use k8s_openapi::api::{
+    core::v1::{PersistentVolume, PersistentVolumeClaim, Pod},
+    policy::v1::PodDisruptionBudget,
+};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, EvictParams, ListParams, Preconditions},
+};
+
+use super::{
+    Node,
+    drain::{self, Fate, qualified},
+};
+use crate::runtime::{Error, Result, api, api_opt};
+
+const EVICTIONS_AT_ONCE: usize = 8;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Left {
+    Nothing,
+    Pods(String),
+    Volumes(String),
+}
+
+pub async fn pass(client: &Client, node: &Node, cordoned: Timestamp) -> Result<Left> {
+    let on_node = ListParams::default().fields(&format!("spec.nodeName={}", node.name()));
+    let (pods, now) = (api(Api::<Pod>::all(client.clone()).list(&on_node)).await?.items, Timestamp::now());
+    let with = |wanted: Fate| pods.iter().filter(move |pod| drain::fate(pod, node.is_ready, cordoned, now) == wanted);
+
+    let evictions: Vec<_> = with(Fate::Evict).map(|pod| evict(client, pod)).collect();
+    let results: Vec<_> = stream::iter(evictions).buffered(EVICTIONS_AT_ONCE).collect().await;
+    let count = results.len() + with(Fate::Leaving).count();
+    let first = match with(Fate::Evict).zip(results).find_map(|(pod, result)| Some((pod, result.err()?))) {
+        Some((pod, refusal)) => format!("{} {}", qualified(pod), explain(client, pod, refusal).await?),
+        None => match with(Fate::Evict).chain(with(Fate::Leaving)).map(qualified).min() {
+            Some(pod) => format!("{pod} is shutting down"),
+            None => return volumes(client, node, with(Fate::Stays).filter(|pod| is_running(pod)).collect()).await,
+        },
+    };
+    Ok(Left::Pods(format!("waiting for {count} pod{}: {first}", if count == 1 { "" } else { "s" })))
+}
+
+fn is_running(pod: &Pod) -> bool {
+    !matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
+}
+
+async fn evict(client: &Client, pod: &Pod) -> Result<()> {
+    // A StatefulSet gives the name to a new pod, perhaps on another Node.
+    let same = DeleteParams::default().preconditions(Preconditions { uid: pod.uid(), resource_version: None });
+    let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
+    match api(pods.evict(&pod.name_any(), &EvictParams { delete_options: Some(same), ..Default::default() })).await {
+        Err(error) if !error.is_stale() => Err(error),
+        _ => Ok(()),
+    }
+}
+
+async fn explain(client: &Client, pod: &Pod, refusal: Error) -> Result<String> {
+    let budgets = Api::<PodDisruptionBudget>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
+    let budgets = api(budgets.list(&ListParams::default())).await?.items;
+    Ok(match (refusal.code(), &drain::budgets_of(pod, &budgets)[..]) {
+        (Some(429), [only]) => drain::held_by(only),
+        _ => drain::obstacle(pod, &budgets).unwrap_or_else(|| format!("cannot be evicted: {refusal}")),
+    })
+}
+
+/// The volumes of the pods that stay will never detach, so only the others are waited for.
+async fn volumes(client: &Client, node: &Node, staying: Vec<&Pod>) -> Result<Left> {
+    let mut attached: BTreeSet<_> = node.volumes.iter().collect();
+    let mut kept = BTreeSet::new();
+    for (namespace, name) in drain::claims(staying.into_iter()).into_iter().filter(|_| !attached.is_empty()) {
+        let claim = api_opt(Api::<PersistentVolumeClaim>::namespaced(client.clone(), &namespace).get(&name)).await?;
+        let Some(volume) = claim.and_then(|claim| claim.spec?.volume_name) else { continue };
+        let volume = api_opt(Api::<PersistentVolume>::all(client.clone()).get(&volume)).await?;
+        kept.extend(
+            volume
+                .and_then(|volume| volume.spec?.csi)
+                .map(|csi| format!("kubernetes.io/csi/{}^{}", csi.driver, csi.volume_handle)),
+        );
+    }
+    attached.retain(|volume| !kept.contains(*volume));
+    Ok(attached.first().map_or(Left::Nothing, |first| Left::Volumes(format!("waiting for volume {first} to detach"))))
+}

@@ -1,0 +1,97 @@
+//! Runs a script on a Node as root, through a privileged pod.
+
+use drover_api::keys;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client,
+    api::{DeleteParams, PostParams},
+};
+use serde_json::{Value, json};
+
+use super::Node;
+use crate::runtime::{Result, api, api_opt};
+
+pub struct Task<'a> {
+    /// Names the pod. A Node runs the script of one name only once.
+    pub name: String,
+    pub node: &'a Node,
+    pub image: &'a str,
+    pub script: String,
+    pub annotations: Value,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    Running(String),
+    Succeeded,
+    Failed(String),
+}
+
+fn pods(client: &Client) -> Api<Pod> {
+    Api::namespaced(client.clone(), "kube-system")
+}
+
+/// Starts the task unless it has been started, and says how it stands.
+pub async fn advance(client: &Client, task: &Task<'_>) -> Result<Progress> {
+    let pod = match api_opt(pods(client).get(&task.name)).await? {
+        Some(pod) => pod,
+        None => {
+            let pod = serde_json::from_value(pod(task)).map_err(kube::Error::SerdeError)?;
+            api(pods(client).create(&PostParams::default(), &pod)).await?
+        }
+    };
+    let status = pod.status.unwrap_or_default();
+    let state =
+        status.container_statuses.into_iter().flatten().find_map(|container| container.state).unwrap_or_default();
+    Ok(match status.phase.as_deref() {
+        Some("Succeeded") => Progress::Succeeded,
+        Some("Failed") => {
+            let said = state.terminated.and_then(|end| end.message).or(status.message);
+            Progress::Failed(said.map_or_else(|| "it left no message".into(), |said| said.trim().into()))
+        }
+        _ => {
+            let stuck =
+                state.waiting.and_then(|waiting| waiting.message).map(|why| format!(", which cannot start: {why}"));
+            Progress::Running(format!("waiting for pod kube-system/{}{}", task.name, stuck.unwrap_or_default()))
+        }
+    })
+}
+
+pub async fn remove(client: &Client, name: &str) -> Result<()> {
+    api_opt(pods(client).delete(name, &DeleteParams::default().grace_period(0))).await.map(drop)
+}
+
+fn pod(task: &Task) -> Value {
+    // The Node's own nsenter is used, so the image need hold nothing.
+    let is_x86 = keys::label(&task.node.metadata, "kubernetes.io/arch") != Some("arm64");
+    let shared = || ["usr", "lib"].into_iter().chain(is_x86.then_some("lib64"));
+    let volumes: Vec<_> =
+        shared().map(|name| json!({"name": name, "hostPath": {"path": format!("/{name}")}})).collect();
+    let mounts: Vec<_> =
+        shared().map(|name| json!({"name": name, "mountPath": format!("/{name}"), "readOnly": true})).collect();
+    // The kubelet expands $(NAME) in arguments, and turns $$ into $.
+    let arguments = [include_str!("task.sh"), "task", &task.name, &task.script].map(|text| text.replace('$', "$$"));
+    json!({
+        "metadata": {"name": task.name, "labels": {"app.kubernetes.io/managed-by": "drover"}, "annotations": task.annotations},
+        "spec": {
+            "nodeName": task.node.name(),
+            "hostPID": true,
+            "hostNetwork": true,
+            "restartPolicy": "Never",
+            "priorityClassName": "system-node-critical",
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "tolerations": [{"operator": "Exists"}],
+            "volumes": volumes,
+            "containers": [{
+                "name": "task",
+                "image": task.image,
+                "command": ["/usr/bin/nsenter", "--target=1", "--mount", "--uts", "--ipc", "--net", "--pid", "--", "/bin/bash", "-c"],
+                "args": arguments,
+                "volumeMounts": mounts,
+                "securityContext": {"privileged": true, "runAsUser": 0},
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+            }],
+        },
+    })
+}
