@@ -5,7 +5,7 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 
 ## Installs what is missing, builds drover, creates a cluster of real nodes on this host, and scales it.
 demo: setup
-	cargo build --locked --release
+	cargo build --locked --release --package drover --no-default-features
 	$(DROVER) create cluster demo --embedded --worker-machine-count 2
 	$(DROVER) kubectl --embedded -- scale machinedeployment demo-workers --replicas 3
 	$(DROVER) kubectl --embedded -- wait machinedeployment/demo-workers --for 'jsonpath={.status.readyReplicas}=3' --timeout 5m
@@ -14,7 +14,8 @@ demo: setup
 	@echo; echo "To remove it all: $(DROVER) delete cluster demo && $(DROVER) stop"
 
 ## Installs what is missing, and runs the tests.
-test: setup
+test:
+	scripts/setup test
 	cargo test --locked
 
 lint:

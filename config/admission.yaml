@@ -1,4 +1,4 @@
-# The manager reads Secrets on a Cluster's behalf, so whoever names one must be allowed to read it.
+# The manager reads Secrets and ConfigMaps on a Cluster's behalf, so whoever names one must be allowed to read it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -12,18 +12,25 @@ spec:
       operations: [CREATE, UPDATE]
       resources: [clusters]
   variables:
+  # What the Cluster names after the change, and before it; each as [resource, name].
   - name: named
-    expression: "has(object.spec.existing) ? [object.spec.existing.kubeconfigSecretRef.name] : []"
-  - name: namedBefore
-    expression: "oldObject != null && has(oldObject.spec.existing) ? [oldObject.spec.existing.kubeconfigSecretRef.name] : []"
-  - name: unreadable
     expression: >-
-      variables.named.filter(name, !(name in variables.namedBefore) &&
-      !authorizer.group('').resource('secrets').namespace(request.namespace).name(name).check('get').allowed())
+      [object, oldObject].map(cluster, cluster == null ? [] :
+      (has(cluster.spec.existing) ? [['secrets', string(cluster.spec.existing.kubeconfigSecretRef.name)]] : []) +
+      (has(cluster.spec.credentials) && has(cluster.spec.credentials.secretRef) ?
+      [['secrets', string(cluster.spec.credentials.secretRef.name)]] : []) +
+      (has(cluster.spec.addons) ? cluster.spec.addons : []).map(addon, has(addon.secretRef) ?
+      ['secrets', string(addon.secretRef.name)] : ['configmaps', string(addon.configMapRef.name)]))
+  - name: added
+    expression: variables.named[0].filter(named, !(named in variables.named[1]))
   validations:
-  - expression: size(variables.unreadable) == 0
+  - expression: >-
+      variables.added.all(named,
+      authorizer.group('').resource(named[0]).namespace(request.namespace).name(named[1]).check('get').allowed())
     reason: Forbidden
-    messageExpression: "'you may not read Secret ' + variables.named.join(' or ') + ', so you may not name it; ask for the right to get it'"
+    messageExpression: >-
+      'you may name only what you may read; ask for the right to get ' +
+      variables.added.map(named, string(named[0]) + '/' + string(named[1])).join(' and ')
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -46,6 +46,9 @@ pub enum Command {
     /// Delete a cluster and all its VMs
     #[command(subcommand)]
     Delete(Delete),
+    /// Compare a cluster's VMs with its Machines now
+    #[command(subcommand)]
+    Relist(Relist),
     /// Show what applying manifests would do to which Machines, and why. It changes nothing
     Plan {
         /// Files, directories, or - for standard input
@@ -90,7 +93,7 @@ pub enum Command {
 #[derive(Subcommand)]
 pub enum Create {
     /// Create a cluster and wait until its Nodes are Ready. Run it again to go on after an interruption
-    Cluster(CreateOptions),
+    Cluster(Box<CreateOptions>),
 }
 
 #[derive(Args)]
@@ -108,6 +111,9 @@ pub struct CreateOptions {
     /// Print the objects of --dry-run as JSON
     #[arg(long, short, requires = "dry_run", value_name = "FORMAT")]
     pub output: Option<Format>,
+    /// Do not ask before a cloud cluster's state is put on this host
+    #[arg(long, short)]
+    pub yes: bool,
     /// How long to wait for the Nodes
     #[arg(long, default_value = "30m")]
     pub timeout: Span,
@@ -119,6 +125,12 @@ pub struct Shape {
     /// Where the VMs run
     #[arg(long, default_value = "local")]
     pub provider: ProviderName,
+    /// The region, for aws and gce
+    #[arg(long, required_if_eq_any = [("provider", "aws"), ("provider", "gce")])]
+    pub region: Option<String>,
+    /// The project, for gce
+    #[arg(long, required_if_eq("provider", "gce"))]
+    pub project: Option<String>,
     /// The version of all the Nodes
     #[arg(long, default_value_t = Version::DEFAULT, value_name = "VERSION")]
     pub kubernetes_version: Version,
@@ -143,12 +155,28 @@ pub struct Files {
     pub machines: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum ProviderName {
     /// Sandboxes on this host; needs root or sudo
     Local,
+    /// Amazon EC2
+    Aws,
+    /// Google Compute Engine
+    Gce,
     /// A simulated cloud
     Sim,
+}
+
+impl ProviderName {
+    pub fn is_cloud(self) -> bool {
+        matches!(self, Self::Aws | Self::Gce)
+    }
+}
+
+impl fmt::Display for ProviderName {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&format!("{self:?}").to_lowercase())
+    }
 }
 
 #[derive(Subcommand)]
@@ -182,6 +210,25 @@ pub struct DeleteOptions {
     /// How long to wait
     #[arg(long, default_value = "30m")]
     pub timeout: Span,
+}
+
+#[derive(Subcommand)]
+pub enum Relist {
+    /// Refresh what the provider offers, and list the cluster's VMs that have no Machine
+    Cluster(RelistOptions),
+}
+
+#[derive(Args)]
+pub struct RelistOptions {
+    pub name: String,
+    /// Terminate those VMs, even if they are young or are Nodes
+    #[arg(long)]
+    pub prune: bool,
+    /// Do not ask
+    #[arg(long, short, requires = "prune")]
+    pub yes: bool,
+    #[command(flatten)]
+    pub output: Output,
 }
 
 #[derive(Subcommand)]
@@ -233,9 +280,12 @@ pub struct Subject {
 
 #[derive(Args)]
 pub struct ManagerOptions {
-    /// The providers that Clusters may use, beside sim
+    /// The providers that Clusters may use, beside sim [default: aws,gce]
     #[arg(long, value_delimiter = ',')]
-    pub providers: Vec<ProviderName>,
+    pub providers: Option<Vec<ProviderName>>,
+    /// The namespaces whose Clusters may use the manager's own cloud identity, or * [default: the manager's]
+    #[arg(long, value_delimiter = ',', value_name = "NAMESPACES")]
+    pub ambient_namespaces: Option<Vec<String>>,
     /// The simulated cloud that provider sim uses
     #[arg(long, value_name = "URL")]
     pub sim_endpoint: Option<reqwest::Url>,

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use drover_api::{Activity, Cluster, ProviderChoice};
+use drover_api::{Activity, CloudProvider, Cluster, ProviderChoice};
+use drover_controllers::leftovers;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     ResourceExt,
@@ -33,6 +34,22 @@ pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOp
     };
     let (workers, provider) = (count(machines.len() - control_plane, "worker"), cluster.spec.provider.name());
     eprintln!("Cluster {}/{name} on {provider} goes, with {workers}. {rest}", management.namespace);
+    if cluster.spec.cloud_provider == CloudProvider::External && cluster.spec.existing.is_none() {
+        let volumes =
+            async { anyhow::Ok(leftovers::volumes(&crate::kubeconfig::workload(&management, &cluster).await?).await?) };
+        match volumes.await {
+            Ok(volumes) if volumes.is_empty() => {
+                eprintln!("Its LoadBalancer Services are deleted first. It has no volumes.")
+            }
+            Ok(volumes) => eprintln!(
+                "Its LoadBalancer Services are deleted first. These volumes stay:\n  {}",
+                volumes.join("\n  ")
+            ),
+            Err(error) => eprintln!(
+                "The cluster cannot be asked ({error}), so its volumes and its Services' load balancers stay."
+            ),
+        }
+    }
     if !yes {
         terminal::confirm("Delete it?")?;
     }

@@ -28,7 +28,11 @@ pub async fn start(target: &Target, with_manager: bool) -> Result<(Plane, Manage
         plane.start_controllers(&cache)?;
         if with_manager {
             let sim = format!("--sim-endpoint=http://{}", sim_address(&plane));
-            let arguments = ["manager", "--kubeconfig=kubeconfig", "--providers=local", &sim];
+            let providers = crate::providers::clouds()
+                .iter()
+                .fold("--providers=local".to_owned(), |flag, cloud| format!("{flag},{cloud}"));
+            // The plane has one user, and the manager's identity is that user's own.
+            let arguments = ["manager", "--kubeconfig=kubeconfig", "--ambient-namespaces=*", &providers, &sim];
             plane.daemon("manager").start(&std::env::current_exe()?, arguments)?;
         }
         Ok(())

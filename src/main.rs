@@ -13,6 +13,8 @@ mod management;
 mod manager;
 mod manifest;
 mod plan;
+mod providers;
+mod relist;
 mod rollout;
 mod terminal;
 
@@ -20,7 +22,7 @@ use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use cli::{Cli, Command, Create, Delete, Describe, Get, WrongCall};
+use cli::{Cli, Command, Create, Delete, Describe, Get, Relist, WrongCall};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -42,10 +44,11 @@ fn main() -> ExitCode {
 
 async fn run(Cli { target, command }: Cli) -> Result<()> {
     match command {
-        Command::Create(Create::Cluster(options)) => create::run(&target, options).await,
+        Command::Create(Create::Cluster(options)) => create::run(&target, *options).await,
         Command::Get(Get::Kubeconfig { name }) => kubeconfig::print(&target, &name).await,
         Command::Describe(Describe::Cluster { name, output }) => describe::run(&target, &name, output.is_json()).await,
         Command::Delete(Delete::Cluster(options)) => delete::run(&target, options).await,
+        Command::Relist(Relist::Cluster(options)) => relist::run(&target, options).await,
         Command::Plan { files, output } => plan::run(&target, &files, output.is_json()).await,
         Command::Rollout(command) => rollout::run(&target, command).await,
         Command::Init { no_manager: _ } => install::run(&target).await,

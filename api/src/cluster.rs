@@ -5,7 +5,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Condition, Version, is_default, keys, names};
+use crate::{
+    Addon, ApiServer, AwsCluster, CloudProvider, Condition, Credentials, GceCluster, Mirror, PodNetwork, Relist,
+    RelistStatus, Version, is_default, keys, names,
+};
 
 /// Where a Kubernetes cluster's machines run, and how it is reached.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -13,9 +16,28 @@ use crate::{Condition, Version, is_default, keys, names};
 #[kube(shortname = "cl", category = "drover", doc = "A Kubernetes cluster whose machines drover manages.")]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterSpec {
-    /// Where the VMs run. Set exactly one field. The choice cannot change.
+    /// Where the VMs run. Set exactly one field. It cannot change.
     pub provider: ProviderChoice,
-    /// The address ranges inside the cluster. They cannot change.
+    /// Who drover acts as in the cloud. Set exactly one field. Default: ambient.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub credentials: Option<Credentials>,
+    /// How the API server of a cloud cluster is reached.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub api_server: ApiServer,
+    /// External prepares kubelets and tags for the cloud's controller manager, which you install. Default: None. It cannot change.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cloud_provider: CloudProvider,
+    /// Where cloud VMs download from, in place of the internet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mirror: Mirror,
+    /// Manifests to apply to the cluster, in this order, and again at a relist if they have changed. Set exactly one field of each.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 32))]
+    pub addons: Vec<Addon>,
+    /// When drover refreshes what the provider offers, and looks for VMs that have no Machine.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub relist: Relist,
+    /// The networks inside the cluster.
     #[serde(default, skip_serializing_if = "is_default")]
     pub network: Network,
     /// Adds workers to a control plane that was made elsewhere, with kubeadm. It cannot change.
@@ -29,15 +51,33 @@ pub struct ClusterSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum ProviderChoice {
+    /// Amazon EC2.
+    Aws(AwsCluster),
+    /// Google Compute Engine.
+    Gce(GceCluster),
     /// Sandboxes on the manager's own Linux host, for development and tests.
     Local {},
     /// A simulated cloud, for rehearsal and scale tests. It needs `existing`.
     Sim {},
 }
 
+impl ClusterSpec {
+    pub fn new(provider: ProviderChoice) -> Self {
+        let (credentials, api_server, cloud_provider, mirror, addons, relist, network, existing, paused) =
+            Default::default();
+        Self { provider, credentials, api_server, cloud_provider, mirror, addons, relist, network, existing, paused }
+    }
+}
+
 impl ProviderChoice {
+    pub fn is_cloud(&self) -> bool {
+        matches!(self, Self::Aws(_) | Self::Gce(_))
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
+            Self::Aws(_) => "aws",
+            Self::Gce(_) => "gce",
             Self::Local {} => "local",
             Self::Sim {} => "sim",
         }
@@ -46,14 +86,21 @@ impl ProviderChoice {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Network {
-    /// The IPv4 range of pods, /24 or larger. Default: 10.244.0.0/16.
+    /// The IPv4 range of pods, /24 or larger. Default: 10.244.0.0/16. It cannot change.
     #[serde(default, rename = "podCIDR", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>", length(max = 18))]
     pub pod_cidr: Option<Ipv4Net>,
-    /// The IPv4 range of Services, from /12 to /28. Default: 10.96.0.0/12.
+    /// The IPv4 range of Services, from /12 to /28. Default: 10.96.0.0/12. It cannot change.
     #[serde(default, rename = "serviceCIDR", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>", length(max = 18))]
     pub service_cidr: Option<Ipv4Net>,
+    /// The pod network that a cloud cluster is made with: Flannel, or None if you install your own. Default: Flannel. It cannot change.
+    #[serde(default, rename = "podNetwork", skip_serializing_if = "is_default")]
+    pub pod_network: PodNetwork,
+    /// Who may reach the SSH port of cloud VMs. Default: nobody.
+    #[serde(default, rename = "sshCIDRs", skip_serializing_if = "is_default")]
+    #[schemars(with = "Vec<String>", length(max = 16), inner(length(max = 18)))]
+    pub ssh_cidrs: Vec<Ipv4Net>,
 }
 
 impl Network {
@@ -100,6 +147,9 @@ pub struct ClusterStatus {
     /// The version that the cluster's API server reports.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<Version>,
+    /// What the last relist found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relist: Option<RelistStatus>,
     /// Ready means that the cluster's API server answers.
     pub conditions: Vec<Condition>,
     /// The generation that this status describes.

@@ -29,6 +29,8 @@ impl Fingerprint {
             ("vm.image", shown(&vm.image)),
             ("vm.diskGiB", shown(&vm.disk_gib)),
             ("vm.capacity", shown(&vm.capacity)),
+            ("vm.aws", shown(&vm.aws.clone().unwrap_or_default())),
+            ("vm.gce", shown(&vm.gce.clone().unwrap_or_default())),
             ("bootstrap.files", hidden(&bootstrap.files)),
             ("bootstrap.preCommands", hidden(&bootstrap.pre_commands)),
             ("bootstrap.postCommands", hidden(&bootstrap.post_commands)),

@@ -23,6 +23,8 @@ pub const REQUESTED_BY: &str = "cluster.drover.dev/requested-by";
 
 /// A MachineSet's number among its deployment's revisions, and that of the revision that made or updated a Machine.
 pub const REVISION: &str = "cluster.drover.dev/revision";
+/// On a MachineSet: the image ids that its image's name has been pinned to, by architecture.
+pub const IMAGES: &str = "cluster.drover.dev/images";
 /// The checksum that a pool's budget allows this Machine to update to.
 pub const UPDATE_GRANTED: &str = "cluster.drover.dev/update-granted";
 /// On a Machine that only stands in while others are updated in place.

@@ -8,7 +8,9 @@
 //! Nothing here does I/O. Doc comments on the kinds' fields are the text of `kubectl explain`.
 
 mod change;
+mod cloud;
 mod cluster;
+mod cluster_settings;
 mod condition;
 pub mod crd;
 mod duration;
@@ -26,7 +28,9 @@ pub mod validate;
 mod version;
 
 pub use change::*;
+pub use cloud::*;
 pub use cluster::*;
+pub use cluster_settings::*;
 pub use condition::*;
 pub use duration::*;
 pub use fingerprint::*;

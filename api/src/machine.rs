@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{MachineStatus, Phase, Span, State, Verdict, Version, is_default};
+use crate::{AwsVm, GceVm, MachineStatus, Phase, Span, State, Verdict, Version, is_default};
 
 /// The VM and the Node that are wanted.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -106,19 +106,29 @@ pub struct VmConfig {
     /// Tags of the VM. Tags that others put there are left alone.
     #[serde(skip_serializing_if = "is_default")]
     pub tags: BTreeMap<String, String>,
+    /// What only EC2 has.
+    #[serde(skip_serializing_if = "is_default")]
+    pub aws: Option<AwsVm>,
+    /// What only GCE has.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gce: Option<GceVm>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Image {
     /// The image's id. Set this or `name`.
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 512))]
     pub id: Option<String>,
-    /// The image's name. Set this or `id`.
+    /// The image's name: a pattern on EC2, an image or a family on GCE. A pool pins the newest match. Set this or `id`.
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(length(min = 1, max = 255))]
     pub name: Option<String>,
+    /// Who publishes the image of that name: an account on EC2, where it is required, or a project on GCE.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(min = 1, max = 128))]
+    pub owner: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

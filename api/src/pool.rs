@@ -140,6 +140,9 @@ pub struct PoolStatus {
     /// The selector, as `kubectl get -l` takes it.
     #[serde(skip_serializing_if = "is_default")]
     pub selector: String,
+    /// An image that is newer than the pinned one. `drover rollout restart` moves to it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub newer_image: Option<String>,
     /// Ready means that exactly the wanted Machines exist, all available and up to date.
     pub conditions: Vec<Condition>,
     /// The generation that this status describes.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{Applied, Cluster, Fingerprint, Machine, Method, Step, is_default, keys, names};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterRecord {
     pub id: String,
@@ -19,6 +19,15 @@ pub struct ClusterRecord {
     pub provisioned: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub initialized: bool,
+    /// The cloud account that the cluster was made in.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub account: Option<String>,
+    /// A digest of the addons that have been applied.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub addons: Option<String>,
+    /// The last request for a relist that has been answered.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub relisted: u32,
 }
 
 impl Cluster {
@@ -34,11 +43,19 @@ impl Cluster {
         let mirrored = || {
             let status = self.status.as_ref()?;
             let id = status.id.clone().filter(|id| self.owns_id(id))?;
-            Some(ClusterRecord { id, provisioned: status.provisioned, initialized: status.initialized })
+            let relisted = status.relist.as_ref().map_or(0, |relist| relist.requests);
+            Some(ClusterRecord {
+                id,
+                provisioned: status.provisioned,
+                initialized: status.initialized,
+                relisted,
+                ..Default::default()
+            })
         };
         self.stored_record().or_else(mirrored).unwrap_or_else(|| {
             let seed = names::digest(&[&self.uid().unwrap_or_default()], Self::SEED_LENGTH);
-            ClusterRecord { id: self.id_from(&seed), provisioned: false, initialized: false }
+            // Requests that came with the manifest were made of some other cluster.
+            ClusterRecord { id: self.id_from(&seed), relisted: self.spec.relist.requests, ..Default::default() }
         })
     }
 
@@ -170,6 +187,6 @@ mod tests {
         let id = cluster("a", "prod", "uid-1", None).record().id;
         let mut replaced = cluster("a", "prod", "uid-2", None);
         replaced.status = Some(ClusterStatus { id: Some(id.clone()), initialized: true, ..Default::default() });
-        assert_eq!(replaced.record(), ClusterRecord { id, provisioned: false, initialized: true });
+        assert_eq!(replaced.record(), ClusterRecord { id, initialized: true, ..Default::default() });
     }
 }

@@ -7,6 +7,7 @@ use crate::{Network, Version, names::MAX_NAME};
 const LABEL_KEY: &str = "^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$";
 const LABEL_VALUE: &str = "^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$";
 const LABEL_HINT: &str = "use letters and digits, with - _ or . between them";
+const IS_CONTROL_PLANE: &str = "(has(self.role) && self.role == 'ControlPlane')";
 const NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
 
 pub fn cluster(root: &mut Value) {
@@ -30,23 +31,19 @@ pub fn cluster(root: &mut Value) {
     frozen(at(spec, "existing"));
 
     let provider = at(spec, "provider");
-    one_of(provider, &["local", "sim"]);
+    one_of(provider, &["aws", "gce", "local", "sim"]);
     frozen(provider);
+    cloud(spec);
 
     let ranges = [("podCIDR", Network::DEFAULT_PODS, 8, 24), ("serviceCIDR", Network::DEFAULT_SERVICES, 12, 28)];
     for (field, default, widest, narrowest) in ranges {
-        let effective = |spec| {
-            format!("(has({spec}.network) && has({spec}.network.{field}) ? {spec}.network.{field} : '{default}')")
-        };
-        let unchanged = format!("{} == {}", effective("self"), effective("oldSelf"));
-        check(spec, &unchanged, &format!("network.{field} cannot change; create a new Cluster"));
+        frozen_with_default(spec, &format!("network.{field}"), default);
         let length = "cidr(self).prefixLength()";
         let valid = format!("isCIDR(self) && !self.contains(':') && {length} >= {widest} && {length} <= {narrowest}");
         let hint = format!("is not an IPv4 range from /{widest} to /{narrowest}, such as {default}");
         check_value(at(spec, &format!("network.{field}")), &valid, &hint);
     }
-    let [pods, services] =
-        ranges.map(|(field, default, ..)| format!("(has(self.{field}) ? self.{field} : '{default}')"));
+    let [pods, services] = ranges.map(|(field, default, ..)| value_or("self", field, default));
     let overlap = format!("cidr({pods}).containsCIDR({services}) || cidr({services}).containsCIDR({pods})");
     let message = format!(
         "podCIDR and serviceCIDR overlap; choose separate ranges (the defaults are {} and {})",
@@ -54,6 +51,95 @@ pub fn cluster(root: &mut Value) {
         Network::DEFAULT_SERVICES
     );
     check(at(spec, "network"), &format!("!isCIDR({pods}) || !isCIDR({services}) || !({overlap})"), &message);
+}
+
+fn cloud(spec: &mut Value) {
+    for field in ["credentials", "apiServer", "mirror", "network.podNetwork", "network.sshCIDRs"] {
+        let rule = format!("has(self.provider.aws) || has(self.provider.gce) || !({})", is_set("self", field));
+        check(spec, &rule, &format!("{field} is for the providers aws and gce; remove it"));
+    }
+    let external = format!("{} == 'External'", value_or("self", "cloudProvider", "None"));
+    check(
+        spec,
+        &format!("has(self.provider.aws) || has(self.provider.gce) || !({external})"),
+        "cloudProvider is for the providers aws and gce; remove it",
+    );
+    check(
+        spec,
+        "!has(self.existing) || !has(self.apiServer)",
+        "an existing cluster has its API server already; remove apiServer",
+    );
+    for (field, default) in [
+        ("cloudProvider", "None"),
+        ("network.podNetwork", "Flannel"),
+        ("apiServer.access", "Public"),
+        ("apiServer.endpoint", ""),
+    ] {
+        frozen_with_default(spec, field, default);
+    }
+    one_of(at(spec, "credentials"), &["ambient", "secretRef", "assumeRole", "impersonate"]);
+    for (field, provider) in [("assumeRole", "aws"), ("impersonate", "gce")] {
+        let rule = format!("has(self.provider.{provider}) || !({})", is_set("self", &format!("credentials.{field}")));
+        check(spec, &rule, &format!("credentials.{field} is for provider {provider}"));
+    }
+    one_of(&mut at(spec, "addons")["items"], &["configMapRef", "secretRef"]);
+    // These reach host names, URLs and the boot script.
+    matches(at(spec, "provider.aws.region"), "^[a-z]+(-[a-z]+)+-[0-9]+$", "is not a region, such as eu-west-1");
+    matches(at(spec, "provider.gce.region"), "^[a-z]+-[a-z]+[0-9]+$", "is not a region, such as europe-west1");
+    for field in ["project", "networkProject", "subnetwork"] {
+        matches(
+            at(spec, &format!("provider.gce.{field}")),
+            "^[a-z][-a-z0-9.:]*$",
+            "is not a name; give it alone, as in my-name",
+        );
+    }
+    for (field, prefix) in [("subnets", "subnet"), ("loadBalancerSubnets", "subnet"), ("securityGroups", "sg")] {
+        matches(
+            &mut at(spec, &format!("provider.aws.{field}"))["items"],
+            &format!("^{prefix}-[0-9a-f]+$"),
+            &format!("is not an id such as {prefix}-0a1b2c3d"),
+        );
+    }
+    matches(
+        at(spec, "credentials.impersonate.serviceAccount"),
+        "^[-a-z0-9._]+@[-a-z0-9.]+$",
+        "is not the e-mail address of a service account",
+    );
+    matches(
+        at(spec, "apiServer.endpoint"),
+        "^[-A-Za-z0-9.]+:[0-9]{1,5}$",
+        "is not a host and port, such as api.example.com:6443",
+    );
+    for field in ["files", "registry"] {
+        matches(
+            at(spec, &format!("mirror.{field}")),
+            "^https?://[-A-Za-z0-9._~:/]+$",
+            "is not a plain URL, such as https://mirror.example.com/files",
+        );
+    }
+    for field in ["apiServer.allowedCIDRs", "network.sshCIDRs"] {
+        check_value(
+            &mut at(spec, field)["items"],
+            "isCIDR(self) && !self.contains(':')",
+            "is not an IPv4 range, such as 203.0.113.7/32",
+        );
+    }
+}
+
+/// An expression for whether the field at a dotted path is there.
+fn is_set(root: &str, path: &str) -> String {
+    let ends = path.match_indices('.').map(|(end, _)| end).chain([path.len()]);
+    ends.map(|end| format!("has({root}.{})", &path[..end])).collect::<Vec<_>>().join(" && ")
+}
+
+fn value_or(root: &str, path: &str, default: impl std::fmt::Display) -> String {
+    format!("({} ? {root}.{path} : '{default}')", is_set(root, path))
+}
+
+/// Writing the default out is no change.
+fn frozen_with_default(spec: &mut Value, path: &str, default: impl std::fmt::Display) {
+    let unchanged = format!("{} == {}", value_or("self", path, &default), value_or("oldSelf", path, &default));
+    check(spec, &unchanged, &format!("{path} cannot change; create a new object"));
 }
 
 pub fn machine(root: &mut Value) {
@@ -81,9 +167,9 @@ pub fn deployment(root: &mut Value) {
         "self.matches('[1-9]')",
         "would fail every rollout at once; allow some time, such as 20m",
     );
-    let single = "!has(self.template.spec.role) || self.template.spec.role != 'ControlPlane' || !has(self.replicas) || self.replicas == 1";
-    let message = "a control plane has one Machine; set replicas to 1";
-    push(at(root, "spec"), json!({"rule": single, "message": message, "fieldPath": ".replicas"}));
+    let odd = "!has(self.template.spec.role) || self.template.spec.role != 'ControlPlane' || !has(self.replicas) || self.replicas in [1, 3, 5]";
+    let message = "a control plane needs a majority; set replicas to 1, 3 or 5";
+    push(at(root, "spec"), json!({"rule": odd, "message": message, "fieldPath": ".replicas"}));
 }
 
 fn pool(root: &mut Value) {
@@ -100,13 +186,8 @@ fn pool(root: &mut Value) {
 }
 
 fn config(spec: &mut Value) {
-    let control_plane = |spec| format!("(has({spec}.role) && {spec}.role == 'ControlPlane')");
-    let is_control_plane = control_plane("self");
-    check(
-        spec,
-        &format!("{is_control_plane} == {}", control_plane("oldSelf")),
-        "role cannot change; create a new object",
-    );
+    frozen_with_default(spec, "role", "Worker");
+    let is_control_plane = IS_CONTROL_PLANE;
     let on_demand = "!has(self.vm) || !has(self.vm.capacity) || self.vm.capacity == 'OnDemand'";
     check(
         spec,
@@ -124,6 +205,7 @@ fn config(spec: &mut Value) {
     let version = "^v?1[.](0|[1-9][0-9]{0,2})[.](0|[1-9][0-9]{0,2})([+][-0-9A-Za-z.]+)?$";
     matches(at(spec, "version"), version, "is not a Kubernetes version; write all three numbers, as in v1.34.3");
     one_of(at(spec, "vm.image"), &["id", "name"]);
+    check(at(spec, "vm.image"), "!has(self.owner) || has(self.name)", "owner goes with name; remove it");
     labels(at(spec, "node.labels"));
     let tags = at(spec, "vm.tags");
     bounded_map(tags, 256);

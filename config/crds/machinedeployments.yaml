@@ -402,6 +402,31 @@ spec:
                       vm:
                         description: The VM to launch.
                         properties:
+                          aws:
+                            description: What only EC2 has.
+                            properties:
+                              instanceProfile:
+                                description: "The name of the IAM instance profile. Default: none."
+                                maxLength: 128
+                                minLength: 1
+                                type: string
+                              keyName:
+                                description: "The name of the EC2 key pair that may log in over SSH. Default: none."
+                                maxLength: 255
+                                minLength: 1
+                                type: string
+                              kmsKeyID:
+                                description: "The KMS key that encrypts the disk. Default: the account's key for EBS."
+                                maxLength: 2048
+                                minLength: 1
+                                type: string
+                              metadataHopLimit:
+                                description: "How far the metadata service's answers travel. With 2, pods can read the user data and the VM's credentials. Default: 1."
+                                format: int32
+                                maximum: 64.0
+                                minimum: 1.0
+                                type: integer
+                            type: object
                           capacity:
                             description: "OnDemand, Spot, or PreferSpot, which takes on-demand capacity when there is no spot. Default: OnDemand."
                             enum:
@@ -415,6 +440,57 @@ spec:
                             maximum: 65536.0
                             minimum: 1.0
                             type: integer
+                          gce:
+                            description: What only GCE has.
+                            properties:
+                              diskType:
+                                description: "The type of the disk, such as pd-ssd. Default: the machine type's own default."
+                                maxLength: 63
+                                minLength: 1
+                                type: string
+                              gpus:
+                                description: GPUs to attach, for machine types that do not come with them.
+                                properties:
+                                  count:
+                                    description: How many.
+                                    format: int32
+                                    maximum: 16.0
+                                    minimum: 1.0
+                                    type: integer
+                                  type:
+                                    description: Such as nvidia-tesla-t4.
+                                    maxLength: 63
+                                    minLength: 1
+                                    type: string
+                                required:
+                                - count
+                                - type
+                                type: object
+                              kmsKeyName:
+                                description: "The Cloud KMS key that encrypts the disk. Default: Google's own key."
+                                maxLength: 512
+                                minLength: 1
+                                type: string
+                              networkTags:
+                                description: Network tags beside drover's own, for firewall rules of yours.
+                                items:
+                                  maxLength: 63
+                                  type: string
+                                maxItems: 32
+                                type: array
+                              serviceAccount:
+                                description: "The e-mail address of the VM's service account, which gets the scope cloud-platform. Default: none."
+                                maxLength: 254
+                                minLength: 1
+                                type: string
+                              sshKeys:
+                                description: Who may log in over SSH, each as `USER:PUBLIC-KEY`.
+                                items:
+                                  maxLength: 4096
+                                  type: string
+                                maxItems: 16
+                                type: array
+                            type: object
                           image:
                             description: "The boot image. Default: the provider's stock image."
                             properties:
@@ -424,14 +500,21 @@ spec:
                                 minLength: 1
                                 type: string
                               name:
-                                description: The image's name. Set this or `id`.
+                                description: "The image's name: a pattern on EC2, an image or a family on GCE. A pool pins the newest match. Set this or `id`."
                                 maxLength: 255
+                                minLength: 1
+                                type: string
+                              owner:
+                                description: "Who publishes the image of that name: an account on EC2, where it is required, or a project on GCE."
+                                maxLength: 128
                                 minLength: 1
                                 type: string
                             type: object
                             x-kubernetes-validations:
                             - message: "set exactly one of: id, name"
                               rule: "(has(self.id) ? 1 : 0) + (has(self.name) ? 1 : 0) == 1"
+                            - message: owner goes with name; remove it
+                              rule: "!has(self.owner) || has(self.name)"
                           tags:
                             additionalProperties:
                               maxLength: 256
@@ -461,9 +544,7 @@ spec:
                     type: object
                     x-kubernetes-validations:
                     - message: role cannot change; create a new object
-                      rule: >-
-                        (has(self.role) && self.role == 'ControlPlane') == (has(oldSelf.role) &&
-                        oldSelf.role == 'ControlPlane')
+                      rule: "(has(self.role) ? self.role : 'Worker') == (has(oldSelf.role) ? oldSelf.role : 'Worker')"
                     - message: a control plane cannot run on spot capacity; remove vm.capacity
                       rule: "!(has(self.role) && self.role == 'ControlPlane') || !has(self.vm) || !has(self.vm.capacity) || self.vm.capacity == 'OnDemand'"
                     - message: a control plane's version must be v1.31.0 or later
@@ -477,8 +558,8 @@ spec:
             type: object
             x-kubernetes-validations:
             - fieldPath: .replicas
-              message: a control plane has one Machine; set replicas to 1
-              rule: "!has(self.template.spec.role) || self.template.spec.role != 'ControlPlane' || !has(self.replicas) || self.replicas == 1"
+              message: a control plane needs a majority; set replicas to 1, 3 or 5
+              rule: "!has(self.template.spec.role) || self.template.spec.role != 'ControlPlane' || !has(self.replicas) || self.replicas in [1, 3, 5]"
           status:
             description: What drover last saw of the Machines.
             properties:
@@ -527,6 +608,11 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              newerImage:
+                description: >-
+                  An image that is newer than the pinned one. `drover rollout restart` moves to
+                  it.
+                type: string
               observedGeneration:
                 description: The generation that this status describes.
                 format: int64

@@ -36,19 +36,20 @@ pub struct Queues {
     pub machine: Arc<Queue>,
     pub launch: Arc<Queue>,
     pub vms: Arc<Queue>,
+    pub relist: Arc<Queue>,
 }
 
 impl Context {
     pub fn new(client: Client, connector: Arc<dyn Connector>) -> Self {
-        let [cluster, deployment, set, machine, launch, vms] =
-            ["cluster", "deployment", "set", "machine", "launch", "vms"].map(Queue::new);
+        let [cluster, deployment, set, machine, launch, vms, relist] =
+            ["cluster", "deployment", "set", "machine", "launch", "vms", "relist"].map(Queue::new);
         Self {
             clusters: Store::new(client.clone()),
             deployments: Store::new(client.clone()),
             sets: Store::new(client.clone()),
             machines: Store::new(client.clone()),
             launches: Store::new(client.clone()),
-            queues: Queues { cluster, deployment, set, machine, launch, vms },
+            queues: Queues { cluster, deployment, set, machine, launch, vms, relist },
             sites: Mutex::default(),
             pools: Mutex::default(),
             client,

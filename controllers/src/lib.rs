@@ -12,6 +12,7 @@
 //! | `machine` | Machine | its next step, and its status |
 //! | `launch` | Cluster | which waiting Machines share a launch |
 //! | `vms` | Cluster | when to describe and terminate VMs, in batches |
+//! | `relist` | Cluster | which VMs have no Machine |
 
 mod bootstrap;
 mod cluster;
@@ -20,6 +21,7 @@ mod launch;
 mod machine;
 mod managed;
 mod pool;
+mod relist;
 mod runtime;
 mod site;
 mod vms;
@@ -30,7 +32,7 @@ use std::sync::Arc;
 
 use drover_provider::Connector;
 pub use pool::preview;
-pub use workload::{drain, kubeconfig};
+pub use workload::{drain, kubeconfig, leftovers};
 
 /// Runs the controllers over one namespace or all, until the future is dropped.
 pub async fn run(client: kube::Client, connector: Arc<dyn Connector>, namespace: Option<String>) {

@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use drover_api::{Cluster, Version};
@@ -21,6 +22,8 @@ use crate::{
 
 /// How many of a cluster's Machines are reconciled at once. Each cluster has its own, so a slow one delays no other.
 const LANES: usize = 24;
+/// A rotated Secret is picked up by the first cloud call after this long.
+const REREAD_SECRET: Duration = Duration::from_secs(10);
 
 pub struct Site {
     pub key: Key,
@@ -34,8 +37,20 @@ pub struct Site {
     pub cluster: Mutex<cluster::Memory>,
     pub launcher: Mutex<launch::Memory>,
     pub vms: Mutex<vms::Memory>,
+    pub relist: Mutex<crate::relist::Memory>,
+    pub offers: Mutex<launch::Offers>,
+    pub pinning: tokio::sync::Mutex<()>,
     /// By the Machine's uid.
     pub looks: Mutex<HashMap<String, machine::Look>>,
+    connection: Mutex<Option<Connection>>,
+}
+
+#[derive(Clone)]
+struct Connection {
+    provider: Arc<dyn Provider>,
+    /// Of the spec that it was made for.
+    generation: Option<i64>,
+    made: Instant,
 }
 
 /// A provider, and the cluster that it is called for.
@@ -45,8 +60,20 @@ pub struct Cloud {
 }
 
 impl Cloud {
-    pub async fn of(cx: &Context, cluster: &Cluster) -> drover_provider::Result<Self> {
-        Ok(Self { provider: cloud(cx.connector.connect(cluster)).await?, cluster: cluster.into() })
+    pub async fn of(cx: &Context, cluster: &Cluster, site: &Site) -> drover_provider::Result<Self> {
+        let generation = cluster.metadata.generation;
+        let known = site
+            .connection
+            .lock()
+            .clone()
+            .filter(|known| known.generation == generation && known.made.elapsed() < REREAD_SECRET);
+        if let Some(Connection { provider, .. }) = known {
+            return Ok(Self { provider, cluster: cluster.into() });
+        }
+        let secret = cluster::Secrets::of(cx, cluster).credentials().await?;
+        let provider = cloud(cx.connector.connect(cluster, &secret)).await?;
+        *site.connection.lock() = Some(Connection { provider: provider.clone(), generation, made: Instant::now() });
+        Ok(Self { provider, cluster: cluster.into() })
     }
 }
 
@@ -60,15 +87,24 @@ pub struct ClusterView {
     pub initialized: bool,
     /// The control plane's version, while its API server answers.
     pub version: Option<Version>,
-    /// The control plane Machine that has a VM, or is next to get one.
+    /// A control plane Machine that has a VM or a launch.
     pub control_plane: Option<String>,
+    /// The control plane Machine that is starting, or is next to. They start one at a time.
+    pub starting: Option<String>,
+    /// It is being deleted, and its own controllers still have things in the cloud to delete first.
+    pub is_clearing: bool,
     pub has_workers: bool,
 }
 
 impl Site {
     pub fn new(key: Key, uid: Option<String>) -> Self {
         let (infrastructure, link, link_task, growing, cluster, launcher, vms, looks) = Default::default();
+        let (relist, offers, pinning, connection) = Default::default();
         Self {
+            relist,
+            offers,
+            pinning,
+            connection,
             key,
             uid,
             lanes: Semaphore::new(LANES),
@@ -93,17 +129,28 @@ impl Site {
         members.retain(|machine| machine.state() != Some(drover_api::State::Failed));
         let launched =
             |machine: &drover_api::Machine| machine.vm_id().is_some() || launch::of_machine(cx, machine).is_some();
-        members.retain(|machine| launched(machine) || !(record.initialized || machine.is_deleting()));
-        let first =
-            members.iter().min_by_key(|machine| (!launched(machine), machine.metadata.creation_timestamp.clone()));
+        members.retain(|machine| launched(machine) || !machine.is_deleting());
+        let has_joined = |machine: &drover_api::Machine| {
+            machine.vm_id().is_some() && machine.state() != Some(drover_api::State::Pending)
+        };
+        let starting = members.iter().filter(|machine| !record.initialized || !has_joined(machine));
+        let starting = starting.min_by_key(|machine| (!launched(machine), machine.metadata.creation_timestamp.clone()));
+        let deleting = cluster.metadata.deletion_timestamp.is_some();
+        let is_external =
+            cluster.spec.cloud_provider == drover_api::CloudProvider::External && cluster.spec.existing.is_none();
         ClusterView {
             paused: cluster.is_paused(),
-            deleting: cluster.metadata.deletion_timestamp.is_some(),
+            deleting,
+            is_clearing: deleting && is_external && record.initialized && !self.cluster.lock().is_cleared,
             existing: cluster.spec.existing.is_some(),
             provisioned: record.provisioned,
             initialized: record.initialized,
             version: self.link().workload().map(|workload| workload.version),
-            control_plane: first.and_then(|machine| machine.metadata.name.clone()),
+            control_plane: members
+                .iter()
+                .find(|machine| launched(machine))
+                .and_then(|machine| machine.metadata.name.clone()),
+            starting: starting.and_then(|machine| machine.metadata.name.clone()),
             has_workers: cx.machines.has_any(&group::workers(&self.key)),
         }
     }

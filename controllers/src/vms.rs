@@ -21,6 +21,8 @@ use crate::{
 
 /// Lets requests gather between two rounds of calls.
 const GATHER: Duration = Duration::from_millis(150);
+const CONSOLES_A_ROUND: usize = 5;
+const CONSOLE_ROUND: SignedDuration = SignedDuration::from_secs(30);
 /// How long an ended VM is remembered, in case its Node registers at the last moment.
 const LINGER: SignedDuration = SignedDuration::from_mins(2);
 
@@ -55,18 +57,21 @@ struct Subject {
 pub struct Memory {
     subjects: HashMap<String, Subject>,
     orders: HashMap<String, Pending>,
+    next_consoles: Timestamp,
 }
 
-/// A change to a VM that stays.
+/// A call about a VM that stays.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Order {
     Retag(TagChange),
+    /// Reads its console for the n-th time.
+    Console(u32),
 }
 
 struct Pending {
     order: Order,
     backoff: Backoff,
-    outcome: Option<Result<(), Error>>,
+    outcome: Option<Result<String, Error>>,
 }
 
 impl Memory {
@@ -101,12 +106,12 @@ impl Memory {
     }
 
     /// The VM's order, and how the last try at it went.
-    pub fn outcome(&self, id: &str) -> Option<(Order, Result<(), Error>)> {
+    pub fn outcome(&self, id: &str) -> Option<(Order, Result<String, Error>)> {
         self.orders.get(id).and_then(|pending| Some((pending.order.clone(), pending.outcome.clone()?)))
     }
 
     fn open_orders(&self) -> impl Iterator<Item = (&String, &Pending)> {
-        self.orders.iter().filter(|(_, pending)| pending.outcome != Some(Ok(())))
+        self.orders.iter().filter(|(_, pending)| !matches!(pending.outcome, Some(Ok(_))))
     }
 
     pub fn forget(&mut self, id: &str) {
@@ -170,7 +175,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         }
         let mut lag = SignedDuration::ZERO;
         let call = async {
-            let Cloud { provider, cluster } = Cloud::of(&cx, &cluster).await?;
+            let Cloud { provider, cluster } = Cloud::of(&cx, &cluster, &site).await?;
             lag = provider.listing_lag();
             if terminate { provider.terminate(&cluster, &ids).await } else { provider.describe(&cluster, &ids).await }
         };
@@ -207,11 +212,29 @@ async fn carry_out_orders(cx: &Context, cluster: &drover_api::Cluster, site: &Si
     for (id, pending) in site.vms.lock().open_orders().filter(|(_, pending)| pending.backoff.is_due(now)) {
         batches.entry(pending.order.clone()).or_default().push(id.clone());
     }
+    let (consoles, mut batches): (Vec<_>, Vec<_>) =
+        batches.into_iter().partition(|(order, _)| matches!(order, Order::Console(_)));
+    // Each console is a call of its own. When many VMs fail to join, a few tell why.
+    for (index, (order, id)) in
+        consoles.into_iter().flat_map(|(order, ids)| ids.into_iter().map(move |id| (order.clone(), id))).enumerate()
+    {
+        if index < CONSOLES_A_ROUND && now >= site.vms.lock().next_consoles {
+            batches.push((order, vec![id]));
+        } else if let Some(pending) = site.vms.lock().orders.get_mut(&id) {
+            pending.backoff.until = now + CONSOLE_ROUND;
+        }
+    }
+    if batches.iter().any(|(order, _)| matches!(order, Order::Console(_))) {
+        site.vms.lock().next_consoles = now + CONSOLE_ROUND;
+    }
     for (order, ids) in &batches {
         let call = async {
-            let Cloud { provider, cluster } = Cloud::of(cx, cluster).await?;
+            let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
             match order {
-                Order::Retag(change) => provider.retag(&cluster, ids, change).await,
+                Order::Retag(change) => provider.retag(&cluster, ids, change).await.map(|()| String::new()),
+                Order::Console(_) => {
+                    provider.console(&cluster, &ids[0]).await.map(|output| crate::machine::console::excerpt(&output))
+                }
             }
         };
         let outcome = cloud(call).await;

@@ -42,9 +42,11 @@ pub fn start(cx: &Arc<Context>) {
     run(cx, &queues.machine, machine::reconcile);
     run(cx, &queues.launch, launch::reconcile);
     run(cx, &queues.vms, vms::reconcile);
+    run(cx, &queues.relist, crate::relist::reconcile);
 
     wake_all(&queues.cluster, cx.clusters.keys());
     wake_all(&queues.launch, cx.clusters.keys());
+    wake_all(&queues.relist, cx.clusters.keys());
     wake_all(&queues.machine, cx.machines.keys());
     wake_all(&queues.set, cx.sets.keys());
     wake_all(&queues.deployment, cx.deployments.keys());
@@ -56,9 +58,15 @@ fn wake_all(queue: &Arc<Queue>, keys: Vec<Key>) {
 
 /// Something has changed that all the cluster's objects depend on.
 pub fn wake_cluster(cx: &Context, cluster: &Key) {
+    [&cx.queues.cluster, &cx.queues.launch, &cx.queues.vms, &cx.queues.relist]
+        .iter()
+        .for_each(|queue| queue.wake(cluster));
+    wake_all(&cx.queues.machine, cx.machines.keys_in(&group::cluster(cluster)));
+    wake_pools(cx, cluster);
+}
+
+pub fn wake_pools(cx: &Context, cluster: &Key) {
     let members = group::cluster(cluster);
-    [&cx.queues.cluster, &cx.queues.launch, &cx.queues.vms].iter().for_each(|queue| queue.wake(cluster));
-    wake_all(&cx.queues.machine, cx.machines.keys_in(&members));
     wake_all(&cx.queues.set, cx.sets.keys_in(&members));
     wake_all(&cx.queues.deployment, cx.deployments.keys_in(&members));
 }

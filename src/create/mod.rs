@@ -57,6 +57,22 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
     if provider == (ProviderChoice::Local {}) {
         prepare_local(&blueprint).await?;
     }
+    let keeps_cloud_state_here = provider.is_cloud() && elsewhere.is_none();
+    let home = drover_embedded::home()?.display().to_string();
+    if keeps_cloud_state_here {
+        crate::providers::require_built(
+            clap::ValueEnum::from_str(provider.name(), false).map_err(anyhow::Error::msg)?,
+        )?;
+        if !options.yes {
+            eprintln!(
+                "There is no management cluster, so Cluster {name} would be managed from this host, and only while it runs."
+            );
+            terminal::confirm(&format!(
+                "Create VMs on {}, which cost money, and keep their only record in {home}?",
+                provider.name()
+            ))?;
+        }
+    }
     let management = match elsewhere {
         Some(management) => management,
         None => {
@@ -73,7 +89,13 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
         }
     };
     let submitted = submit::submit(&management, &blueprint.objects).await?;
-    wait(&name, &submitted, options.timeout).await?;
+    let waited = wait(&name, &submitted, options.timeout).await;
+    if keeps_cloud_state_here {
+        eprintln!(
+            "The cluster's state and keys are in {home}. Without that directory, drover can neither manage nor delete it."
+        );
+    }
+    waited?;
     print_next_steps(&name, target, &submitted)
 }
 

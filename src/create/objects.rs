@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 use drover_api::{
-    Cluster, ClusterSpec, Existing, MachineConfig, MachineDeployment, MachineDeploymentSpec, NameRef, PoolSpec,
-    ProviderChoice, Role, Version, names, to_json, validate,
+    AwsCluster, Cluster, ClusterSpec, Existing, GceCluster, MachineConfig, MachineDeployment, MachineDeploymentSpec,
+    NameRef, PoolSpec, ProviderChoice, Role, Version, names, to_json, validate,
 };
 use kube::ResourceExt;
 use serde_json::Value;
@@ -25,16 +25,24 @@ impl Blueprint {
         if simulated && shape.control_plane_machine_count.is_some_and(|count| count > 0) {
             bail!(WrongCall("--control-plane-machine-count: provider sim has workers only; leave it out".into()));
         }
-        let spec = ClusterSpec {
-            provider: match shape.provider {
-                ProviderName::Local => ProviderChoice::Local {},
-                ProviderName::Sim => ProviderChoice::Sim {},
-            },
-            network: Default::default(),
-            existing: simulated
-                .then(|| Existing { kubeconfig_secret_ref: NameRef { name: names::kubeconfig_secret(name) } }),
-            paused: false,
+        if (shape.region.is_some() && !shape.provider.is_cloud())
+            || (shape.project.is_some() && shape.provider != ProviderName::Gce)
+        {
+            bail!(WrongCall(format!(
+                "--region is for aws and gce, and --project for gce, but the provider is {}; set --provider",
+                shape.provider
+            )));
+        }
+        let [region, project] = [&shape.region, &shape.project].map(|flag| flag.clone().unwrap_or_default());
+        let provider = match shape.provider {
+            ProviderName::Local => ProviderChoice::Local {},
+            ProviderName::Aws => ProviderChoice::Aws(AwsCluster { region, ..Default::default() }),
+            ProviderName::Gce => ProviderChoice::Gce(GceCluster { project, region, ..Default::default() }),
+            ProviderName::Sim => ProviderChoice::Sim {},
         };
+        let existing =
+            simulated.then(|| Existing { kubeconfig_secret_ref: NameRef { name: names::kubeconfig_secret(name) } });
+        let spec = ClusterSpec { existing, ..ClusterSpec::new(provider) };
         let deployment = |suffix: &str, role, replicas| {
             let pool = PoolSpec::new(name, replicas, MachineConfig::new(role, shape.kubernetes_version));
             to_json(&MachineDeployment::new(&format!("{name}-{suffix}"), MachineDeploymentSpec::new(pool)))

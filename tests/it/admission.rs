@@ -96,7 +96,7 @@ fn naming_a_secret_needs_the_right_to_read_it() {
     let create = || run(&mut world.command("create --as tenant --dry-run=server -f -"), &cluster);
 
     grant("clusters", "--verb create --resource clusters.cluster.drover.dev");
-    until("the policy is enforced", create, |ran| ran.stderr.contains("you may not read Secret prod"));
+    until("the policy is enforced", create, |ran| ran.stderr.contains("right to get secrets/prod"));
     grant("secret", "--verb get --resource secrets --resource-name prod");
     until("it is allowed", create, |ran| ran.status == 0);
 }

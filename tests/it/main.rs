@@ -3,6 +3,8 @@
 #![expect(clippy::unwrap_used, reason = "a test's helpers fail it by panicking")]
 
 mod admission;
+#[cfg(all(feature = "aws", feature = "gce"))]
+mod clouds;
 mod commands;
 mod drain;
 mod generated;
@@ -10,5 +12,6 @@ mod harness;
 mod machines;
 mod providers;
 mod real_nodes;
+mod relist;
 mod resilience;
 mod updates;

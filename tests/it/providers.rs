@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use drover_api::{Role, Version};
-use drover_provider::{ClusterRef, LaunchRequest, Placement, Provider, UserData, conformance};
+use drover_embedded::fetch::Cache;
+use drover_provider::{ClusterRef, Provider, conformance};
+use drover_provider_local::Local;
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -11,28 +12,10 @@ use crate::harness::*;
 pub fn conform(provider: &dyn Provider, spec: Value, unknown_id: &str) {
     let cluster = |name: &str| {
         let id = drover_api::names::digest(&[name, &rand::random::<u64>().to_string()], 24);
-        ClusterRef { id, name: name.into(), spec: serde_json::from_value(spec.clone()).unwrap() }
-    };
-    let request = LaunchRequest {
-        id: String::new(),
-        count: 0,
-        role: Role::Worker,
-        version: Version::DEFAULT,
-        kubeadm_version: Version::DEFAULT,
-        placement: Placement::default(),
-        image: None,
-        disk_gib: None,
-        tags: Default::default(),
-        user_data: UserData("#!/bin/bash\n".into()),
+        ClusterRef { id, name: name.into(), account: None, spec: serde_json::from_value(spec.clone()).unwrap() }
     };
     let (clusters, patience) = ([cluster("1st.ours"), cluster("theirs")], Duration::from_secs(600));
-    block_on(conformance::run(&conformance::Subject {
-        provider,
-        clusters,
-        request,
-        unknown_id: unknown_id.into(),
-        patience,
-    }));
+    block_on(conformance::run(&conformance::Subject { provider, clusters, unknown_id: unknown_id.into(), patience }));
 }
 
 #[test]
@@ -50,14 +33,17 @@ fn sim_conforms_even_with_faults() {
     assert_eq!((world.vms().len(), world.running().len()), (8, 0));
 }
 
+pub fn start_local(home: &Home) -> (Local, Cache) {
+    home.drover("start --no-manager").ok();
+    // `start` runs the sandboxes' host only where a Cluster needs it.
+    home.kube().apply(&[object("Cluster", "any", json!({"provider": {"local": {}}, "paused": true}))]);
+    home.drover("start --no-manager").ok();
+    let cache = Cache::open().unwrap();
+    (Local::new(&home.path("home"), cache.clone()).unwrap(), cache)
+}
+
 #[test]
 fn local_conforms() {
     let (_turn, home) = (crate::real_nodes::take_turn(), Home::new());
-    home.drover("start --no-manager").ok();
-    // `start` runs the sandboxes' host only where a Cluster needs it.
-    home.kube().apply(&[object("Cluster", "any", json!({"provider": {"local": {}}}))]);
-    home.drover("start --no-manager").ok();
-    let provider =
-        drover_provider_local::Local::new(&home.path("home"), drover_embedded::fetch::Cache::open().unwrap()).unwrap();
-    conform(&provider, json!({"provider": {"local": {}}}), "local://none");
+    conform(&start_local(&home).0, json!({"provider": {"local": {}}}), "local://none");
 }

@@ -8,12 +8,19 @@ use base64::{
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
 use drover_api::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, Client, Config, api::DeleteParams};
+use k8s_openapi::api::{core::v1::ConfigMap, rbac::v1::RoleBinding};
+use kube::{
+    Api, Client, Config,
+    api::{DeleteParams, Patch, PatchParams},
+};
 use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair, KeyUsagePurpose};
 use serde_json::json;
 
-use super::{Token, token::system_secrets, yaml};
+use super::{
+    Token,
+    token::{CONTROL_PLANE_GROUP, system_secrets},
+    yaml,
+};
 use crate::{
     runtime::{Error, Result, api, api_opt},
     workload::kubeconfig::{self, Server},
@@ -53,6 +60,21 @@ pub async fn fetch_authorities(url: &str, token: &Token, certificate_key: &str) 
     })
 }
 
+/// Puts the CAs where a joining control plane node looks for them, sealed with its launch's key.
+pub async fn upload(workload: &Client, authorities: &Authorities, certificate_key: &str) -> Result<()> {
+    let apply = PatchParams::apply(drover_api::keys::MANAGER).force();
+    // kubeadm lets every node's token read the upload.
+    let readers =
+        json!({"subjects": [{"apiGroup": "rbac.authorization.k8s.io", "kind": "Group", "name": CONTROL_PLANE_GROUP}]});
+    let bindings = Api::<RoleBinding>::namespaced(workload.clone(), "kube-system");
+    api(bindings.patch("kubeadm:kubeadm-certs", &PatchParams::default(), &Patch::Merge(readers))).await?;
+    let sealed = authorities.iter().map(|(name, text)| Some((name, STANDARD.encode(encrypt(text, certificate_key)?))));
+    let data: BTreeMap<_, _> =
+        sealed.collect::<Option<_>>().ok_or_else(|| Error::Invalid("the launch's key is damaged".into()))?;
+    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": UPLOAD}, "data": data});
+    api(system_secrets(workload).patch(UPLOAD, &apply, &Patch::Apply(secret))).await.map(drop)
+}
+
 /// Deletes the uploaded CAs, and the token that kubeadm makes to own them.
 pub async fn delete_upload(workload: &Client) -> Result<()> {
     let secrets = system_secrets(workload);
@@ -76,9 +98,21 @@ fn is_signed_by(info: &ConfigMap, token: &Token) -> bool {
     verify().is_some()
 }
 
-/// AES-256-GCM, with the nonce in front.
+/// AES-256-GCM. The nonce goes in front of what is sealed.
+fn cipher(key: &str) -> Option<aead::LessSafeKey> {
+    Some(aead::LessSafeKey::new(aead::UnboundKey::new(&aead::AES_256_GCM, &hex::decode(key).ok()?).ok()?))
+}
+
+fn encrypt(text: &str, key: &str) -> Option<Vec<u8>> {
+    let (nonce, mut body) = (rand::random::<[u8; aead::NONCE_LEN]>(), text.as_bytes().to_vec());
+    cipher(key)?
+        .seal_in_place_append_tag(aead::Nonce::assume_unique_for_key(nonce), aead::Aad::empty(), &mut body)
+        .ok()?;
+    Some([&nonce[..], &body].concat())
+}
+
 fn decrypt(mut sealed: Vec<u8>, key: &str) -> Option<String> {
-    let key = aead::LessSafeKey::new(aead::UnboundKey::new(&aead::AES_256_GCM, &hex::decode(key).ok()?).ok()?);
+    let key = cipher(key)?;
     let (nonce, body) = sealed.split_at_mut_checked(aead::NONCE_LEN)?;
     let text = key.open_in_place(aead::Nonce::try_assume_unique_for_key(nonce).ok()?, aead::Aad::empty(), body).ok()?;
     String::from_utf8(text.to_vec()).ok()

@@ -1,6 +1,6 @@
 //! kubeadm's configuration. Each document is JSON, which is YAML in which users' text cannot become structure.
 
-use drover_api::{MachineConfig, Role, Version, to_json};
+use drover_api::{CloudProvider, Role, Version, to_json};
 use drover_provider::BootProfile;
 use serde_json::{Value, json};
 
@@ -8,19 +8,23 @@ use super::{Boot, Mode};
 use crate::workload::node::CONTROL_PLANE_ROLE;
 
 const KUBEADM: &str = "kubeadm.k8s.io/v1beta4";
+/// Users can put patches for kubeadm here with `bootstrap.files`.
+const PATCHES: &str = "/etc/drover/patches";
 pub const DISCOVERY_FILE: &str = "/run/drover/discovery.conf";
 
 pub fn documents(boot: &Boot) -> Vec<Value> {
     let token = boot.token.expose();
-    let registration = registration(boot.config);
+    let (registration, network) = (registration(boot), &boot.cluster.network);
     let mut documents = match &boot.mode {
-        Mode::Join(_) => vec![json!({
+        Mode::Join { certificate_key, .. } => vec![json!({
             "apiVersion": KUBEADM,
             "kind": "JoinConfiguration",
             "nodeRegistration": registration,
+            "patches": {"directory": PATCHES},
+            "controlPlane": certificate_key.map(|key| json!({"certificateKey": key})),
             "discovery": {"file": {"kubeConfigPath": DISCOVERY_FILE}, "tlsBootstrapToken": token},
         })],
-        Mode::Init { cluster, network, endpoint, certificate_key } => vec![
+        Mode::Init { cluster, endpoint, certificate_key } => vec![
             json!({
                 "apiVersion": KUBEADM,
                 "kind": "InitConfiguration",
@@ -28,6 +32,7 @@ pub fn documents(boot: &Boot) -> Vec<Value> {
                 // As long as kubeadm keeps the uploaded certificates. The manager revokes it once it has them.
                 "bootstrapTokens": [{"token": token, "ttl": "2h"}],
                 "certificateKey": certificate_key,
+                "patches": {"directory": PATCHES},
             }),
             json!({
                 "apiVersion": KUBEADM,
@@ -36,6 +41,7 @@ pub fn documents(boot: &Boot) -> Vec<Value> {
                 "kubernetesVersion": boot.config.version,
                 "controlPlaneEndpoint": endpoint.for_nodes,
                 "apiServer": {"certSANs": [endpoint.for_clients.rsplit_once(':').map(|(host, _)| host)]},
+                "controllerManager": {"extraArgs": external_flag(boot).into_iter().collect::<Vec<_>>()},
                 "networking": {"podSubnet": network.pods(), "serviceSubnet": network.services()},
             }),
             json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "cgroupDriver": "systemd"}),
@@ -55,13 +61,18 @@ pub fn documents(boot: &Boot) -> Vec<Value> {
 }
 
 pub fn upgrade_document(version: Version, profile: &BootProfile) -> Value {
-    let mut document =
-        json!({"apiVersion": KUBEADM, "kind": "UpgradeConfiguration", "apply": {"kubernetesVersion": version}});
+    let mut document = json!({"apiVersion": KUBEADM, "kind": "UpgradeConfiguration", "apply": {"kubernetesVersion": version, "patches": {"directory": PATCHES}}, "node": {"patches": {"directory": PATCHES}}});
     profile.kubeadm.get("UpgradeConfiguration").into_iter().for_each(|extra| merge(&mut document, extra));
     document
 }
 
-fn registration(config: &MachineConfig) -> Value {
+fn external_flag(boot: &Boot) -> Option<Value> {
+    (boot.cluster.cloud_provider == CloudProvider::External)
+        .then(|| json!({"name": "cloud-provider", "value": "external"}))
+}
+
+fn registration(boot: &Boot) -> Value {
+    let config = boot.config;
     let mut taints: Vec<_> = config.node.taints.iter().map(to_json).collect();
     if config.role == Role::ControlPlane && !config.node.taints.iter().any(|taint| taint.key == CONTROL_PLANE_ROLE) {
         taints.push(json!({"key": CONTROL_PLANE_ROLE, "effect": "NoSchedule"}));
@@ -72,8 +83,11 @@ fn registration(config: &MachineConfig) -> Value {
     };
     let labels = config.node.labels.iter().filter(|(key, _)| !is_reserved(key));
     let labels: Vec<_> = labels.map(|(key, value)| format!("{key}={value}")).collect();
-    let arguments: Vec<_> =
-        (!labels.is_empty()).then(|| json!({"name": "node-labels", "value": labels.join(",")})).into_iter().collect();
+    let labels = (!labels.is_empty()).then(|| json!({"name": "node-labels", "value": labels.join(",")}));
+    // Otherwise the Node has no address until the cloud's controller manager runs.
+    let external =
+        external_flag(boot).into_iter().flat_map(|flag| [flag, json!({"name": "node-ip", "value": "0.0.0.0"})]);
+    let arguments: Vec<_> = labels.into_iter().chain(external).collect();
     json!({"taints": taints, "kubeletExtraArgs": arguments})
 }
 

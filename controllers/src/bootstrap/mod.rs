@@ -8,7 +8,7 @@ mod kubeadm;
 mod script;
 pub mod token;
 
-use drover_api::{MachineConfig, Network, Version};
+use drover_api::{ClusterSpec, MachineConfig, Version};
 use drover_provider::{BootProfile, Endpoint};
 #[cfg(test)]
 pub use kubeadm::merge;
@@ -18,6 +18,7 @@ pub use token::Token;
 use crate::workload::kubeconfig::Server;
 
 pub struct Boot<'a> {
+    pub cluster: &'a ClusterSpec,
     pub config: &'a MachineConfig,
     pub profile: &'a BootProfile,
     pub kubeadm_version: Version,
@@ -26,8 +27,16 @@ pub struct Boot<'a> {
 }
 
 pub enum Mode<'a> {
-    Init { cluster: &'a str, network: &'a Network, endpoint: &'a Endpoint, certificate_key: &'a str },
-    Join(&'a Server),
+    Init {
+        cluster: &'a str,
+        endpoint: &'a Endpoint,
+        certificate_key: &'a str,
+    },
+    /// With a key, it joins the control plane.
+    Join {
+        server: &'a Server,
+        certificate_key: Option<&'a str>,
+    },
 }
 
 fn yaml(value: &serde_json::Value) -> String {

@@ -18,13 +18,43 @@ run_command() {
   bash -e <(printf '%s\n' "$1")
 }
 
-# install_program NAME VERSION
-install_program() {
-  if [[ ! -x $dist/$2/$1 ]]; then
-    echo "drover: $dist/$2/$1 is missing" >&2
+architecture() {
+  if [[ $(uname -m) == aarch64 ]]; then echo arm64; else echo amd64; fi
+}
+
+# use_mirror URL
+use_mirror() {
+  mirror=${1%/}/
+}
+
+# download FILE CHECKSUMS TARGET: both are HOST/PATH. The checksums are one bare sum, or lines as sha256sum prints them.
+download() {
+  local curl=(curl --fail --silent --show-error --location --retry 8 --retry-all-errors --connect-timeout 15) sum
+  sum=$("${curl[@]}" "${mirror:-https://}$2" | awk -v name="${1##*/}" '{ sub(/.*[*\/]/, "", $2) } length($1) == 64 && (NF == 1 || $2 == "" || $2 == name) { print $1 }')
+  mkdir -p "$(dirname "$3")"
+  "${curl[@]}" --output "$3.partial" "${mirror:-https://}$1"
+  if ! sha256sum --status --check <<<"$sum  $3.partial"; then
+    echo "drover: $1 does not have its published checksum" >&2
     return 1
   fi
-  ln -sfn "$dist/$2/$1" "/usr/local/bin/$1"
+  chmod 0755 "$3.partial"
+  mv "$3.partial" "$3"
+}
+
+# install_program NAME VERSION: an image may have it already, under $dist or on the PATH.
+install_program() {
+  local program=$dist/$2/$1 file own
+  if [[ ! -x $program ]]; then
+    own=$(readlink -f "$(command -v "$1")" || true)
+    if [[ -n $own ]] && { "$own" --version || "$own" version --output json --client || "$own" version; } 2>/dev/null | grep -E "[ \"]$2(\"|\$)" >/dev/null; then
+      [[ $own == "/usr/local/bin/$1" ]] && return
+      program=$own
+    else
+      file=dl.k8s.io/release/$2/bin/linux/$(architecture)/$1
+      download "$file" "$file.sha256" "$program"
+    fi
+  fi
+  ln -sfn "$program" "/usr/local/bin/$1"
 }
 
 # set_kubelet_flags FLAGS: they are kept apart from kubeadm's, which an upgrade rewrites.
@@ -58,6 +88,9 @@ RestartSec=1
 [Install]
 WantedBy=multi-user.target
 '
+  # A kubelet package of the image's own would override the unit.
+  rm -f /{etc,lib,usr/lib}/systemd/system/kubelet.service.d/10-kubeadm.conf
+  mkdir -p /etc/drover/patches
   systemctl enable kubelet.service
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::{Role, Update, Version};
+use drover_api::{Mirror, Role, Update, Version};
 use drover_provider::{BootProfile, Error, UserData};
 use serde_json::{Value, json};
 
@@ -12,8 +12,10 @@ use super::{Boot, Mode, kubeadm};
 struct Script(String);
 
 impl Script {
-    fn new() -> Self {
-        Self(format!("#!/bin/bash\n{}\n", include_str!("node.sh")))
+    fn new(mirror: &Mirror) -> Result<Self, Error> {
+        let mut script = Self(format!("#!/bin/bash\n{}\n", include_str!("node.sh")));
+        mirror.files.iter().try_for_each(|url| script.call("use_mirror", &[url]))?;
+        Ok(script)
     }
 
     /// Adds shell of drover's own.
@@ -33,7 +35,7 @@ impl Script {
 }
 
 pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
-    let (config, mut script) = (boot.config, Script::new());
+    let (config, mut script) = (boot.config, Script::new(&boot.cluster.mirror)?);
     let (version, kubeadm_version) = (config.version.to_string(), boot.kubeadm_version.to_string());
     for file in &config.bootstrap.files {
         script.call("write_file", &[&file.path, file.permissions.as_deref().unwrap_or("0644"), &file.content])?;
@@ -42,6 +44,13 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
         script.call("run_command", &[command])?;
     }
     script.raw(&boot.profile.identity);
+    if boot.profile.installs_runtime {
+        script.raw(include_str!("runtime.sh"));
+        script.call(
+            "install_runtime",
+            &[&boot.profile.task_image, boot.cluster.mirror.registry.as_deref().unwrap_or_default()],
+        )?;
+    }
     script.call("install_program", &["kubelet", &version])?;
     script.call("install_program", &["kubeadm", &kubeadm_version])?;
     if config.role == Role::ControlPlane {
@@ -59,7 +68,7 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
                 script.call("apply_manifest", &[manifest])?;
             }
         }
-        Mode::Join(server) => {
+        Mode::Join { server, .. } => {
             let discovery = server.kubeconfig("cluster", json!({"token": boot.token.expose()}));
             script.call("write_file", &[kubeadm::DISCOVERY_FILE, "0600", &discovery.to_string()])?;
             script.raw(r#"join_cluster "$node_name""#);
@@ -78,8 +87,9 @@ pub fn update_script(
     update: &Update,
     kubeadm_version: Version,
     profile: &BootProfile,
+    mirror: &Mirror,
 ) -> Result<String, Error> {
-    let (mut script, version) = (Script::new(), update.to.version.to_string());
+    let (mut script, version) = (Script::new(mirror)?, update.to.version.to_string());
     script.raw(include_str!("update.sh"));
     if from != update.to.version {
         script.call("install_program", &["kubeadm", &kubeadm_version.to_string()])?;
@@ -108,7 +118,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("a dir/$(touch ran)'\"");
         let text = "$(touch ran) `touch ran` '; touch ran #\nEOF\n\\n %s !! é\r\n";
-        let mut script = Script::new();
+        let mut script = Script::new(&Mirror::default()).unwrap();
         script.call("write_file", &[path.to_str().unwrap(), "0640", text]).unwrap();
 
         let mut bash = std::process::Command::new("bash");

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use drover_api::{SignedDuration, Timestamp, api_time, keys};
+use drover_api::{Role, SignedDuration, Timestamp, api_time, keys};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api, Client,
@@ -15,6 +15,10 @@ use crate::runtime::{Result, api, api_opt};
 
 /// A join token lapses this long after it was last extended.
 pub const LIFETIME: SignedDuration = SignedDuration::from_mins(15);
+
+const NODES: &str = "system:bootstrappers:kubeadm:default-node-token";
+/// Only this group may read the uploaded CAs.
+pub const CONTROL_PLANE_GROUP: &str = "system:bootstrappers:drover:control-plane";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Token {
@@ -53,7 +57,8 @@ impl Token {
     }
 
     /// Makes the token work in the cluster for another [`LIFETIME`].
-    pub async fn extend(&self, workload: &Client, now: Timestamp) -> Result<()> {
+    pub async fn extend(&self, workload: &Client, role: Role, now: Timestamp) -> Result<()> {
+        let groups = [NODES].into_iter().chain((role == Role::ControlPlane).then_some(CONTROL_PLANE_GROUP));
         let secret = json!({
             "apiVersion": "v1",
             "kind": "Secret",
@@ -65,7 +70,7 @@ impl Token {
                 "token-secret": self.secret,
                 "expiration": api_time(now + LIFETIME),
                 "usage-bootstrap-authentication": "true",
-                "auth-extra-groups": "system:bootstrappers:kubeadm:default-node-token",
+                "auth-extra-groups": groups.collect::<Vec<_>>().join(","),
             },
         });
         let apply = PatchParams::apply(keys::MANAGER).force();

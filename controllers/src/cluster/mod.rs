@@ -1,5 +1,6 @@
 //! The Cluster controller.
 
+mod addons;
 mod members;
 mod plan;
 mod secrets;
@@ -7,20 +8,20 @@ mod secrets;
 use std::{sync::Arc, time::Instant};
 
 use drover_api::{
-    Cluster, ClusterRecord, ClusterStatus, ErrorCode, SignedDuration, Timestamp, Verdict, keys, names, to_json,
+    Cluster, ClusterRecord, ClusterStatus, ErrorCode, SignedDuration, State, Timestamp, Verdict, keys, names, to_json,
 };
 use drover_provider::VmState;
 use plan::{Observed, Step};
-use secrets::Secrets;
+pub use secrets::Secrets;
 use serde_json::json;
 
 use crate::{
     bootstrap::claim,
     context::{Context, group},
     launch::Launch,
-    runtime::{Backoff, Error, Key, Next, Pace, Result, cloud, finalizers},
+    runtime::{Backoff, Error, Key, Next, Pace, Result, api, cloud, finalizers},
     site::{Cloud, Site},
-    workload::{Link, LinkTask},
+    workload::{Link, LinkTask, leftovers},
 };
 
 #[derive(Default)]
@@ -28,8 +29,21 @@ pub struct Memory {
     /// Paces calls to the provider, however often the Cluster is woken. An edit of its spec ends the wait.
     retry: Backoff,
     generation: Option<i64>,
-    holds_kubeconfig: bool,
+    has_infrastructure: bool,
+    is_furnished: bool,
+    api_servers: Option<Vec<String>>,
+    pub is_cleared: bool,
 }
+
+impl Memory {
+    /// Makes the controller check the infrastructure and the addons again.
+    pub fn refresh(&mut self) {
+        (self.has_infrastructure, self.is_furnished, self.api_servers) = (false, false, None);
+    }
+}
+
+/// How long a cluster's own controllers get to delete their load balancers.
+const CLEAR_WITHIN: SignedDuration = SignedDuration::from_mins(10);
 
 pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     let Some((cluster, site)) = cx.cluster(&key) else {
@@ -48,14 +62,13 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     match plan::plan(&seen) {
         Step::Record(record) => executor.record(&record).await?,
         Step::Provision => return executor.paced("Provisioning", executor.provision()).await,
+        Step::SetApiServers(ids) => return executor.paced("Provisioning", executor.set_api_servers(ids)).await,
+        Step::Furnish => return executor.paced("Addons", executor.furnish()).await,
+        Step::Clear => return executor.clear().await,
         Step::Claim => return executor.claim().await,
         Step::DeleteMembers => members::Due::of(&cx, &key).delete(&cx).await?,
         Step::Dismantle => return executor.paced("Deleting", executor.dismantle()).await,
         Step::Report(verdict) => {
-            if verdict == Verdict::ready() && !site.cluster.lock().holds_kubeconfig {
-                Secrets::of(&cx, &cluster).hold_borrowed(true).await?;
-                site.cluster.lock().holds_kubeconfig = true;
-            }
             executor.report(verdict).await?;
             // While Machines are being deleted, one of them may stall without anything else changing.
             let recheck = seen.view.deleting.then(|| Timestamp::now() + SignedDuration::from_secs(5));
@@ -68,9 +81,26 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
 
 fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> {
     let view = site.view(cx, cluster);
+    let mut record = cluster.record();
+    if let Some(infrastructure) = site.infrastructure.lock().as_ref() {
+        (record.provisioned, record.account) = (true, record.account.or(infrastructure.account.clone()));
+    }
+    record.relisted = record.relisted.max(site.relist.lock().result.as_ref().map_or(0, |result| result.requests));
+    let api_servers = api_servers(cx, &site.key, view.initialized);
+    let (has_infrastructure, is_furnished, is_served) = {
+        let mut memory = site.cluster.lock();
+        if std::mem::replace(&mut memory.generation, cluster.metadata.generation) != memory.generation {
+            memory.retry = Backoff::default();
+            memory.refresh();
+        }
+        (memory.has_infrastructure, memory.is_furnished, memory.api_servers.as_ref() == Some(&api_servers))
+    };
     Observed {
         cluster,
-        has_infrastructure: site.infrastructure.lock().is_some(),
+        record,
+        has_infrastructure,
+        is_furnished,
+        api_servers: (!is_served && !view.existing).then_some(api_servers),
         reach: match site.link() {
             Link::Connecting => None,
             Link::Up(_) => Some(Ok(())),
@@ -82,14 +112,37 @@ fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> 
     }
 }
 
+/// A VM that is behind GCE's balancer reaches only itself through it, so a member is added only once it has joined.
+/// The first must be there at once, since it has only itself to reach.
+fn api_servers(cx: &Context, cluster: &Key, initialized: bool) -> Vec<String> {
+    let first = cx.launches.all_in(&group::cluster(cluster)).into_iter().find(|launch| launch.frozen.runs_init);
+    let serves = |machine: &&Arc<drover_api::Machine>| {
+        let is_first = first.as_ref().is_some_and(|launch| launch.slot(&machine.incarnation()).is_some());
+        let last = machine.status.as_ref().and_then(|status| status.last_operation.as_ref());
+        match machine.state() {
+            Some(State::Failed) => false,
+            Some(State::Terminating) => {
+                initialized && last.is_some_and(|last| last.step <= Some(drover_api::Step::Drain))
+            }
+            Some(State::Pending) => is_first || machine.node_name().is_some(),
+            Some(State::Running) | None => true,
+        }
+    };
+    cx.machines
+        .all_in(&group::control_plane(cluster))
+        .iter()
+        .filter(serves)
+        .filter_map(|machine| machine.vm_id().map(String::from))
+        .collect()
+}
+
 /// The launch whose VM is running `kubeadm init`, unless its Machine is on its way out.
 fn init_launch(cx: &Context, cluster: &Key) -> Option<Arc<Launch>> {
     cx.launches.all_in(&group::cluster(cluster)).into_iter().find(|launch| {
         let machine =
             launch.claimed().first().and_then(|member| cx.machines.get(&Key::beside(&launch.metadata, &member.name)));
-        let stays =
-            machine.is_some_and(|machine| !machine.is_deleting() && machine.state() != Some(drover_api::State::Failed));
-        launch.frozen.certificate_key.is_some() && launch.outcome.is_some() && stays
+        let stays = machine.is_some_and(|machine| !machine.is_deleting() && machine.state() != Some(State::Failed));
+        launch.frozen.runs_init && launch.outcome.is_some() && stays
     })
 }
 
@@ -108,13 +161,7 @@ impl Executor<'_> {
 
     /// Runs a step that calls the provider, backs off if it fails, and reports why.
     async fn paced(&self, reason: &str, step: impl Future<Output = Result<()>>) -> Result<Next> {
-        let retry = {
-            let mut memory = self.site.cluster.lock();
-            if std::mem::replace(&mut memory.generation, self.cluster.metadata.generation) != memory.generation {
-                memory.retry = Backoff::default();
-            }
-            memory.retry
-        };
+        let retry = self.site.cluster.lock().retry;
         if !retry.is_due(Timestamp::now()) {
             return Ok(Next::at(retry.until));
         }
@@ -127,14 +174,17 @@ impl Executor<'_> {
                 Verdict::stalled(error.code.to_string(), &error.message)
             }
             Error::Provider(error) => Verdict::working(reason, &error.message),
-            Error::Invalid(why) => Verdict::stalled("Conflict", why),
+            Error::Invalid(why) => Verdict::stalled(format!("{reason}Failed"), why),
             Error::Refused(_) | Error::Unanswered(_) => return Err(error),
         };
         tracing::warn!(%error, "will try again");
         let pace = if verdict.reason == reason { Pace::millis(250, 15_000) } else { Pace::millis(2_000, 60_000) };
         self.site.cluster.lock().retry.fail(Timestamp::now(), pace);
         let answers = self.site.link().workload().is_some() && self.cluster.metadata.deletion_timestamp.is_none();
-        self.report(verdict.with_ready(answers)).await?;
+        // A cloud words the same error anew each time.
+        let said = self.cluster.status.as_ref().and_then(|status| Verdict::read(&status.conditions));
+        let is_repeat = |said: &Verdict| said.reason == verdict.reason && self.site.cluster.lock().retry.failures > 6;
+        self.report(said.filter(is_repeat).unwrap_or(verdict).with_ready(answers)).await?;
         Ok(Next::now())
     }
 
@@ -142,11 +192,64 @@ impl Executor<'_> {
         if !self.cluster.record().initialized {
             Secrets::of(self.cx, self.cluster).check_free().await?;
         }
-        let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster).await?;
+        let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
+        Secrets::of(self.cx, self.cluster).hold_borrowed(true).await?;
         let infrastructure = cloud(provider.ensure_infrastructure(&cluster)).await?;
         *self.site.infrastructure.lock() = Some(Arc::new(infrastructure));
+        self.site.cluster.lock().has_infrastructure = true;
         self.cx.queues.launch.wake(&self.site.key);
         Ok(())
+    }
+
+    async fn set_api_servers(&self, ids: Vec<String>) -> Result<()> {
+        let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
+        cloud(provider.set_api_servers(&cluster, &ids)).await?;
+        self.site.cluster.lock().api_servers = Some(ids);
+        Ok(())
+    }
+
+    async fn furnish(&self) -> Result<()> {
+        let Some(workload) = self.site.link().workload() else { return Ok(()) };
+        // The kubeconfig may not have existed when the cluster was provisioned.
+        Secrets::of(self.cx, self.cluster).hold_borrowed(true).await?;
+        let (manifests, record) = (addons::Manifests::read(self.cx, self.cluster).await?, self.cluster.record());
+        let addons = manifests.digest(&record.id);
+        if addons != record.addons {
+            manifests.apply(&workload.client).await?;
+            self.record(&ClusterRecord { addons, ..record }).await?;
+        }
+        self.site.cluster.lock().is_furnished = true;
+        Ok(())
+    }
+
+    async fn clear(&self) -> Result<Next> {
+        let (link, now) = (self.site.link(), Timestamp::now());
+        let is_late =
+            self.cluster.metadata.deletion_timestamp.as_ref().is_some_and(|asked| now > asked.0 + CLEAR_WITHIN);
+        match &link {
+            Link::Connecting => return Ok(Next::default()),
+            Link::Down(_) => {
+                tracing::warn!("the cluster does not answer; any load balancers of its Services stay in the cloud")
+            }
+            Link::Up(workload) => {
+                let services = api(leftovers::delete_load_balancers(&workload.client)).await?;
+                if let Some(first) = services.first().filter(|_| !is_late) {
+                    self.report(Verdict::working(
+                        "Deleting",
+                        format!("waiting for the load balancer of Service {first} to be deleted"),
+                    ))
+                    .await?;
+                    return Ok(Next::at(now + SignedDuration::from_secs(1)));
+                }
+                let volumes = api(leftovers::volumes(&workload.client)).await?;
+                if !(volumes.is_empty() && services.is_empty()) {
+                    tracing::warn!(?volumes, ?services, "these stay in the cloud");
+                }
+            }
+        }
+        self.site.cluster.lock().is_cleared = true;
+        crate::wiring::wake_cluster(self.cx, &self.site.key);
+        Ok(Next::now())
     }
 
     async fn claim(&self) -> Result<Next> {
@@ -188,7 +291,7 @@ impl Executor<'_> {
 
     async fn dismantle(&self) -> Result<()> {
         let clear = async {
-            let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster).await?;
+            let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
             let alive = |vms: Vec<drover_provider::Vm>| -> Vec<_> {
                 vms.into_iter().filter(|vm| vm.state != VmState::Terminated).map(|vm| vm.provider_id).collect()
             };
@@ -223,6 +326,14 @@ impl Executor<'_> {
             initialized: record.initialized,
             endpoint: workload.as_ref().map(|workload| workload.url.clone()).or(before.endpoint.clone()),
             version: workload.map(|workload| workload.version).or(before.version),
+            relist: self
+                .site
+                .relist
+                .lock()
+                .result
+                .clone()
+                .filter(|result| before.relist.is_some() || *result != Default::default())
+                .or(before.relist.clone()),
             conditions: verdict.conditions(&before.conditions, meta.generation, Timestamp::now()),
             observed_generation: meta.generation,
         };

@@ -7,8 +7,14 @@ use crate::{launch::gate, site::ClusterView, workload::Outage};
 pub struct Observed<'a> {
     pub cluster: &'a Cluster,
     pub view: ClusterView,
-    /// This manager has asked the provider for the infrastructure, and got it.
+    /// The record, with what this manager has learnt since it was stored.
+    pub record: ClusterRecord,
+    /// This manager has had the provider bring the infrastructure into line with this spec.
     pub has_infrastructure: bool,
+    /// The VMs that the endpoint should lead to, unless it is known to.
+    pub api_servers: Option<Vec<String>>,
+    /// The Secrets that this spec names are held, and its addons have been applied.
+    pub is_furnished: bool,
     /// `None` while the link is being made.
     pub reach: Option<Result<(), Outage>>,
     /// A VM is running `kubeadm init`.
@@ -30,6 +36,10 @@ pub enum Step {
     /// Stores the record, and the finalizer with it.
     Record(ClusterRecord),
     Provision,
+    SetApiServers(Vec<String>),
+    Furnish,
+    /// Has the cluster's own controllers delete what they made in the cloud.
+    Clear,
     /// Fetches the CAs of the new control plane, and stores its kubeconfig.
     Claim,
     DeleteMembers,
@@ -53,26 +63,27 @@ pub fn plan(seen: &Observed) -> Step {
     if view.deleting {
         return match &seen.remains {
             _ if !held => Step::Rest,
+            _ if view.is_clearing => Step::Clear,
             Remains { undeleted: true, .. } => Step::DeleteMembers,
             Remains { blocker: Some(verdict), .. } => Step::Report(verdict.clone()),
             Remains { .. } => Step::Dismantle,
         };
     }
-    let record = cluster.record();
-    let known = ClusterRecord {
-        provisioned: record.provisioned || seen.has_infrastructure,
-        initialized: record.initialized || seen.reach == Some(Ok(())),
-        ..record
-    };
+    let known =
+        ClusterRecord { initialized: seen.record.initialized || seen.reach == Some(Ok(())), ..seen.record.clone() };
     if !held || cluster.stored_record().as_ref() != Some(&known) {
         return Step::Record(known);
     }
     if !seen.has_infrastructure {
         return Step::Provision;
     }
+    if let Some(ids) = &seen.api_servers {
+        return Step::SetApiServers(ids.clone());
+    }
     let name = cluster.metadata.name.as_deref().unwrap_or_default();
     let waiting = |why: String| Step::Report(Verdict::working("WaitingForControlPlane", why));
-    match (&view.control_plane, &seen.reach) {
+    match (if view.initialized { &view.control_plane } else { &view.starting }, &seen.reach) {
+        (_, Some(Ok(()))) if !seen.is_furnished => Step::Furnish,
         (_, Some(Ok(()))) => Step::Report(Verdict::ready()),
         (None, _) if !view.existing && view.initialized => Step::Report(gate::control_plane_lost(name)),
         (None, _) if !view.existing => {

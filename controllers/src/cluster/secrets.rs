@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::{Cluster, keys, names};
+use drover_api::{Cluster, Credentials, keys, names};
+use drover_provider::SecretData;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, Preconditions},
+    api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
 };
 use serde_json::json;
 
@@ -68,17 +69,59 @@ impl<'a> Secrets<'a> {
         Ok(())
     }
 
-    /// Keeps the kubeconfig of an existing cluster until the last Node has been removed with it, or lets it go.
-    pub async fn hold_borrowed(&self, hold: bool) -> Result<()> {
-        let Some(existing) = &self.cluster.spec.existing else { return Ok(()) };
-        let (name, finalizer) =
-            (&existing.kubeconfig_secret_ref.name, format!("{}/used-by-{}", drover_api::GROUP, self.id));
-        let Some(Secret { metadata, .. }) = api_opt(self.api.get(name)).await? else { return Ok(()) };
-        if keys::has_finalizer(&metadata, &finalizer) == hold || (hold && metadata.deletion_timestamp.is_some()) {
-            return Ok(());
-        }
-        let patch = json!({"metadata": {"resourceVersion": metadata.resource_version, "finalizers": finalizers(&metadata, &finalizer, hold)}});
-        let params = PatchParams { field_manager: Some(keys::MANAGER.into()), ..PatchParams::default() };
-        api_opt(self.api.patch(name, &params, &Patch::Merge(patch))).await.map(drop)
+    pub async fn authorities(&self) -> Result<BTreeMap<String, String>> {
+        let name = names::ca_secret(&self.cluster.name_any());
+        let secret = api_opt(self.api.get(&name)).await?.filter(|secret| self.is_ours(secret));
+        secret.map(text_of).ok_or_else(|| Error::Invalid(format!("Secret {name} is missing; restore it from a backup")))
     }
+
+    fn credentials_name(&self) -> Option<&String> {
+        if let Some(Credentials::SecretRef(named)) = &self.cluster.spec.credentials { Some(&named.name) } else { None }
+    }
+
+    pub async fn credentials(&self) -> drover_provider::Result<SecretData> {
+        let Some(name) = self.credentials_name() else { return Ok(SecretData::default()) };
+        let secret = api_opt(self.api.get(name)).await.map_err(drover_provider::Error::unavailable)?;
+        let missing = || {
+            drover_provider::Error::unauthorized(format!(
+                "Secret {name} does not exist; create it, or change spec.credentials"
+            ))
+        };
+        secret.map(text_of).map(SecretData).ok_or_else(missing)
+    }
+
+    /// Keeps the Secrets that the Cluster names until its last VM and Node have been removed with them. Lets go of
+    /// those that it names no longer, or of all.
+    pub async fn hold_borrowed(&self, hold: bool) -> Result<()> {
+        let mark = format!("{}/used-by-{}", drover_api::GROUP, self.id);
+        let kubeconfig = self.cluster.spec.existing.as_ref().map(|existing| &existing.kubeconfig_secret_ref.name);
+        let wanted: Vec<_> = kubeconfig.into_iter().chain(self.credentials_name()).filter(|_| hold).collect();
+        let mut secrets = api(self.api.list_metadata(&ListParams::default().labels(&mark))).await?.items;
+        secrets.retain(|secret| !wanted.contains(&&secret.name_any()));
+        for name in &wanted {
+            secrets.extend(
+                api_opt(self.api.get_metadata(name))
+                    .await?
+                    .filter(|secret| secret.metadata.deletion_timestamp.is_none()),
+            );
+        }
+        for secret in secrets {
+            let (meta, held) = (&secret.metadata, wanted.contains(&&secret.name_any()));
+            if !held || !keys::has_finalizer(meta, &mark) {
+                let metadata = json!({"resourceVersion": meta.resource_version, "finalizers": finalizers(meta, &mark, held), "labels": {&mark: held.then_some("")}});
+                let params = PatchParams { field_manager: Some(keys::MANAGER.into()), ..PatchParams::default() };
+                api_opt(self.api.patch_metadata(
+                    &secret.name_any(),
+                    &params,
+                    &Patch::Merge(json!({"metadata": metadata})),
+                ))
+                .await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn text_of(secret: Secret) -> BTreeMap<String, String> {
+    secret.data.into_iter().flatten().map(|(key, bytes)| (key, String::from_utf8_lossy(&bytes.0).into())).collect()
 }

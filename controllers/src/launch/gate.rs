@@ -17,19 +17,34 @@ pub fn obstacle(machine: &Machine, cluster: Option<&ClusterView>) -> Option<Verd
         return waiting("has no infrastructure yet; see its conditions");
     }
     if machine.is_control_plane() {
-        let refuse = |why: String| Some(Verdict::stalled("ControlPlaneExists", format!("Cluster {name} {why}")));
-        return match &cluster.control_plane {
-            _ if cluster.existing => refuse("has a control plane that was made elsewhere; use role Worker".into()),
-            Some(first) if Some(first) != machine.metadata.name.as_ref() => {
-                refuse(format!("has its one control plane Machine in {first}; delete this one"))
+        match &cluster.starting {
+            _ if cluster.existing => {
+                return Some(Verdict::stalled(
+                    "ControlPlaneExists",
+                    format!("Cluster {name} has a control plane that was made elsewhere; use role Worker"),
+                ));
             }
-            _ if cluster.initialized => Some(control_plane_lost(name)),
-            _ => None,
-        };
+            _ if cluster.initialized && cluster.control_plane.is_none() => return Some(control_plane_lost(name)),
+            Some(other) if Some(other) != machine.metadata.name.as_ref() => {
+                return Some(Verdict::working(
+                    "WaitingForTurn",
+                    format!("control plane Machines start one at a time, and {other} is first"),
+                ));
+            }
+            _ if !cluster.initialized => return None,
+            _ => {}
+        }
     }
     match cluster.version {
         Some(control_plane) if cluster.initialized => {
-            machine.spec.config.version.skew_error(control_plane).map(|why| Verdict::stalled("VersionSkew", why))
+            let version = machine.spec.config.version;
+            let why = if machine.is_control_plane() {
+                let fits = (control_plane.minor..=control_plane.minor + 1).contains(&version.minor);
+                (!fits).then(|| format!("version {version} cannot join a control plane at {control_plane}; use that minor version, or the next"))
+            } else {
+                version.skew_error(control_plane)
+            };
+            why.map(|why| Verdict::stalled("VersionSkew", why))
         }
         _ => waiting("has no API server that answers yet; see its conditions"),
     }

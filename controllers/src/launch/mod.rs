@@ -6,14 +6,16 @@
 //! ```
 
 pub mod gate;
+mod offers;
 mod plan;
 mod record;
 
 use std::{collections::HashSet, sync::Arc, time::Instant};
 
 use drover_api::{Cluster, Fingerprint, Machine, SignedDuration, State, Timestamp, keys, to_json};
-use drover_provider::{LaunchRequest, Placement};
+use drover_provider::{LaunchRequest, Offer, Placement};
 use futures::{StreamExt, stream};
+pub use offers::{Offers, newer_image};
 use plan::{Action, Candidate, Fate, Observed};
 pub use plan::{Memory, shape};
 pub use record::*;
@@ -80,6 +82,7 @@ impl Launcher<'_> {
         let waiting: HashSet<_> = unbound.iter().map(|machine| machine.incarnation()).collect();
         memory.rejected.retain(|incarnation, _| waiting.contains(incarnation));
         memory.refusals.retain(|_, _| !waiting.is_empty());
+        memory.lookups.retain(|_, _| !waiting.is_empty());
         memory.progress.retain(|id, _| launches.iter().any(|(launch, _)| launch.frozen.request.id == *id));
         candidates.retain(|candidate| !memory.rejected.contains_key(&candidate.machine.incarnation()));
         plan::plan(&Observed { now, launches, candidates, pools_growing, memory: &memory })
@@ -96,6 +99,12 @@ impl Launcher<'_> {
 
     fn candidates(&self, unbound: &[Arc<Machine>]) -> Vec<Candidate> {
         let Some(infrastructure) = self.site.infrastructure.lock().clone() else { return Vec::new() };
+        let uploads_in_use = self
+            .cx
+            .launches
+            .all_in(&group::cluster(&self.site.key))
+            .iter()
+            .any(|launch| launch.frozen.certificate_key.is_some());
         let may_launch = |machine: &&Arc<Machine>| {
             let meta = &machine.metadata;
             keys::has_finalizer(meta, keys::FINALIZER)
@@ -105,9 +114,22 @@ impl Launcher<'_> {
                 && self.cx.machines.get(&Key::of(meta)).is_some_and(|newest| newest.vm_id().is_none())
                 && machine.record().is_none()
                 && gate::obstacle(machine, Some(&self.view)).is_none()
+                // There is one upload of the CAs, which the last control plane launch deletes when it is retired.
+                && !(machine.is_control_plane() && uploads_in_use)
         };
         let candidate = |machine: &Arc<Machine>| {
             let zones = match &machine.spec.failure_domain {
+                None if machine.is_control_plane() => {
+                    let peers = self.cx.machines.all_in(&group::control_plane(&self.site.key));
+                    let taken: Vec<_> = peers
+                        .iter()
+                        .filter(|peer| !peer.is_deleting())
+                        .filter_map(|peer| peer.record()?.zone)
+                        .collect();
+                    let mut zones = infrastructure.zones.clone();
+                    zones.sort_by_key(|zone| taken.iter().filter(|taken| *taken == zone).count());
+                    zones
+                }
                 None => infrastructure.zones.clone(),
                 Some(own) => {
                     let set = wiring::owner(&machine.metadata).and_then(|set| self.cx.sets.get(&set));
@@ -148,9 +170,22 @@ impl Launcher<'_> {
 
     async fn store(&self, machines: &[Arc<Machine>], placement: Placement) -> Result<()> {
         let members: Vec<_> = machines.iter().map(|machine| Member::of(machine)).collect();
-        let frozen = match self.freeze(&machines[0], members.clone(), placement) {
-            Err(Error::Provider(error)) => {
+        let first = &machines[0];
+        let offer = offers::pinned(self.cx, self.cluster, self.site, first, placement.vm_type.clone()).await;
+        let frozen = match offer.and_then(|offer| self.freeze(first, members.clone(), placement, offer)) {
+            Err(Error::Provider(error)) if error.code.is_permanent() => {
                 self.reject(&members, &error);
+                return Ok(());
+            }
+            Err(Error::Provider(error)) => {
+                let (shape, mut memory) = (shape(&first.spec.config), self.site.launcher.lock());
+                let backoff = memory.lookups.entry(shape.clone()).or_default();
+                backoff.fail(Timestamp::now(), RETRY);
+                let worth_telling = !error.code.is_transient() || backoff.failures > 4;
+                drop(memory);
+                if worth_telling {
+                    self.tell(&shape, &error);
+                }
                 return Ok(());
             }
             other => other?,
@@ -162,17 +197,20 @@ impl Launcher<'_> {
         Ok(())
     }
 
-    fn freeze(&self, first: &Machine, members: Vec<Member>, placement: Placement) -> Result<Frozen> {
+    fn freeze(&self, first: &Machine, members: Vec<Member>, placement: Placement, offer: Offer) -> Result<Frozen> {
         let (config, token) = (&first.spec.config, Token::generate());
         let infrastructure = self.site.infrastructure.lock().clone().unwrap_or_default();
         let workload = self.site.link().workload();
         let certificate_key = first.is_control_plane().then(claim::generate_certificate_key);
-        let (mode, kubeadm_version) = match (&certificate_key, &infrastructure.endpoint, &workload) {
-            (Some(certificate_key), Some(endpoint), _) => {
-                let (cluster, network) = (self.site.key.name(), &self.cluster.spec.network);
-                (Mode::Init { cluster, network, endpoint, certificate_key }, config.version)
+        let runs_init = first.is_control_plane() && !self.view.initialized;
+        let (mode, kubeadm_version) = match (certificate_key.as_deref(), &infrastructure.endpoint, &workload) {
+            (Some(certificate_key), Some(endpoint), _) if runs_init => {
+                (Mode::Init { cluster: self.site.key.name(), endpoint, certificate_key }, config.version)
             }
-            (None, _, Some(workload)) => (Mode::Join(&workload.join), workload.version),
+            (certificate_key, _, Some(workload)) => {
+                let kubeadm_version = if first.is_control_plane() { config.version } else { workload.version };
+                (Mode::Join { server: &workload.join, certificate_key }, kubeadm_version)
+            }
             _ => return Err(unreachable_cluster()),
         };
         let request = LaunchRequest {
@@ -181,11 +219,11 @@ impl Launcher<'_> {
             role: config.role,
             version: config.version,
             kubeadm_version,
-            placement,
-            image: config.vm.image.clone(),
-            disk_gib: config.vm.disk_gib,
-            tags: config.vm.tags.clone(),
+            placement: Placement { vm_type: Some(offer.vm_type), ..placement.clone() },
+            image_id: offer.image_id,
+            vm: config.vm.clone(),
             user_data: bootstrap::user_data(&Boot {
+                cluster: &self.cluster.spec,
                 config,
                 profile: &infrastructure.boot,
                 kubeadm_version,
@@ -193,7 +231,16 @@ impl Launcher<'_> {
                 mode,
             })?,
         };
-        Ok(Frozen { request, members, shape: shape(config), applied: Fingerprint::of(config), token, certificate_key })
+        Ok(Frozen {
+            request,
+            members,
+            shape: shape(config),
+            applied: Fingerprint::of(config),
+            token,
+            certificate_key,
+            runs_init,
+            choice: placement,
+        })
     }
 
     async fn send(&self, launch: &Launch) -> Result<()> {
@@ -201,7 +248,7 @@ impl Launcher<'_> {
         let (unsent, extended) = self.progress(launch, |progress| (progress.unsent, progress.token_extended));
         let mut listed_by_now = false;
         let call = async {
-            if launch.frozen.certificate_key.is_none() && now > extended + bootstrap::token::LIFETIME / 3 {
+            if !launch.frozen.runs_init && now > extended + bootstrap::token::LIFETIME / 3 {
                 // A launch that may have VMs must be settled even if they cannot join.
                 if let (Err(error), true) = (self.extend_token(launch).await, unsent) {
                     return Err(drover_provider::Error::unavailable(format!(
@@ -209,26 +256,32 @@ impl Launcher<'_> {
                     )));
                 }
             }
-            let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster).await?;
+            let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
             if !unsent {
                 // A cloud may forget an idempotency key, but not a tag.
-                let found = provider.list(&cluster, Some(&request.id)).await?;
-                let settled = now > launch.created() + provider.listing_lag();
+                let found = cloud(provider.list(&cluster, Some(&request.id))).await?;
+                let settled = now
+                    > self.progress(launch, |progress| *progress.in_doubt_since.get_or_insert(now))
+                        + provider.listing_lag();
                 if found.len() >= request.count || (settled && !found.is_empty()) {
                     return Ok(found);
                 }
                 listed_by_now = settled;
             }
             self.progress(launch, |progress| progress.unsent = false);
-            provider.launch(&cluster, request).await
+            let answer = cloud(provider.launch(&cluster, request)).await;
+            if answer.as_ref().err().is_none_or(|error| error.code == drover_api::ErrorCode::Unavailable) {
+                self.progress(launch, |progress| progress.in_doubt_since = Some(Timestamp::now()));
+            }
+            answer
         };
         let empty = || drover_provider::Error::unavailable("the provider launched no VM and gave no reason");
-        match cloud(call).await.and_then(|vms| Outcome::of(vms, Timestamp::now()).ok_or_else(empty)) {
+        match call.await.and_then(|vms| Outcome::of(vms, Timestamp::now()).ok_or_else(empty)) {
             Ok(outcome) => {
                 tracing::info!(launch = request.id, vms = outcome.vms.len(), "launched");
                 if let Some(refusals) = self.site.launcher.lock().refusals.get_mut(&launch.frozen.shape) {
                     refusals.last = None;
-                    refusals.cooling.remove(&request.placement);
+                    refusals.cooling.remove(&launch.frozen.choice);
                 }
                 let note = json!({"metadata": {"annotations": {OUTCOME: to_json(&outcome).to_string()}}});
                 self.cx.launches.patch(&launch.metadata, note).await
@@ -251,20 +304,14 @@ impl Launcher<'_> {
         if is_final && error.code.is_permanent() {
             self.reject(&launch.frozen.members, &error);
         } else {
-            let mut memory = self.site.launcher.lock();
-            let refusals = memory.refusals.entry(launch.frozen.shape.clone()).or_default();
             if is_final {
-                refusals
-                    .cooling
-                    .entry(launch.frozen.request.placement.clone())
-                    .or_default()
-                    .fail(Timestamp::now(), COOL_DOWN);
+                let mut memory = self.site.launcher.lock();
+                let cooling = &mut memory.refusals.entry(launch.frozen.shape.clone()).or_default().cooling;
+                cooling.entry(launch.frozen.choice.clone()).or_default().fail(Timestamp::now(), COOL_DOWN);
             }
             // One lost or throttled call is not worth a write to every Machine.
-            let worth_telling =
-                !error.code.is_transient() || Timestamp::now() > launch.created() + SignedDuration::from_secs(5);
-            if worth_telling && refusals.last.replace(error.clone()).is_none_or(|last| last.code != error.code) {
-                wiring::wake_unbound(self.cx, &self.site.key);
+            if !error.code.is_transient() || Timestamp::now() > launch.created() + SignedDuration::from_secs(5) {
+                self.tell(&launch.frozen.shape, &error);
             }
         }
         if !is_final {
@@ -272,6 +319,14 @@ impl Launcher<'_> {
         }
         tracing::warn!(launch = launch.frozen.request.id, %error, "the launch was refused");
         self.retire(launch).await
+    }
+
+    /// Has the waiting Machines of a shape report an error.
+    fn tell(&self, shape: &str, error: &drover_provider::Error) {
+        let last = self.site.launcher.lock().refusals.entry(shape.into()).or_default().last.replace(error.clone());
+        if last.is_none_or(|last| last.code != error.code) {
+            wiring::wake_unbound(self.cx, &self.site.key);
+        }
     }
 
     fn reject(&self, members: &[Member], error: &drover_provider::Error) {
@@ -285,7 +340,15 @@ impl Launcher<'_> {
 
     async fn extend_token(&self, launch: &Launch) -> Result<()> {
         let (workload, now) = (self.site.link().workload().ok_or_else(unreachable_cluster)?, Timestamp::now());
-        launch.frozen.token.extend(&workload.client, now).await?;
+        if let Some(key) = &launch.frozen.certificate_key {
+            claim::upload(
+                &workload.client,
+                &crate::cluster::Secrets::of(self.cx, self.cluster).authorities().await?,
+                key,
+            )
+            .await?;
+        }
+        launch.frozen.token.extend(&workload.client, launch.frozen.request.role, now).await?;
         self.progress(launch, |progress| progress.token_extended = now);
         Ok(())
     }

@@ -30,6 +30,8 @@ pub struct Memory {
     pub progress: HashMap<String, Progress>,
     /// By shape.
     pub refusals: HashMap<String, Refusals>,
+    /// Paces the launches of each shape while their type and image cannot be looked up.
+    pub lookups: HashMap<String, Backoff>,
     /// Machines whose VM can never exist, by incarnation.
     pub rejected: HashMap<String, Error>,
     /// New launches wait until then, so that a trickle of Machines is still launched in batches.
@@ -40,6 +42,8 @@ pub struct Memory {
 pub struct Progress {
     /// We stored the launch ourselves, and no call can have made its VMs. After a restart that is never known.
     pub unsent: bool,
+    /// When a call that may have made its VMs last ended, or else when this manager first saw the launch.
+    pub in_doubt_since: Option<Timestamp>,
     pub retry: Backoff,
     pub token_extended: Timestamp,
     /// Its VMs that had no Machine, and are confirmed gone.
@@ -125,7 +129,7 @@ fn tend(seen: &Observed, launch: &Arc<Launch>, fates: &[Fate], plan: &mut Plan) 
     let Some(outcome) = &launch.outcome else {
         let unwanted = |fate: &Fate| !matches!(fate, Fate::Exists(machine) if !machine.is_deleting());
         if progress.unsent && fates.iter().any(unwanted) {
-            return plan.actions.push(Action::Retire(launch.clone()));
+            return plan.at(seen.now, progress.retry.until, Action::Retire(launch.clone()));
         }
         // Only the cloud's answer tells whether VMs exist, so it is asked even if every Machine is being deleted.
         return plan.at(seen.now, progress.retry.until, Action::Send(launch.clone()));
@@ -147,7 +151,7 @@ fn tend(seen: &Observed, launch: &Arc<Launch>, fates: &[Fate], plan: &mut Plan) 
     } else if !joining {
         plan.at(seen.now, progress.retry.until, Action::Retire(launch.clone()));
     }
-    if joining && launch.frozen.certificate_key.is_none() && seen.now < outcome.launched_at + JOIN_WINDOW {
+    if joining && !launch.frozen.runs_init && seen.now < outcome.launched_at + JOIN_WINDOW {
         let due = progress.retry.until.max(progress.token_extended + token::LIFETIME / 3);
         plan.at(seen.now, due, Action::ExtendToken(launch.clone()));
     }
@@ -156,7 +160,7 @@ fn tend(seen: &Observed, launch: &Arc<Launch>, fates: &[Fate], plan: &mut Plan) 
 fn gather(seen: &Observed, plan: &mut Plan) {
     let mut candidates: Vec<_> = seen.candidates.iter().collect();
     candidates.sort_by_key(|candidate| &candidate.machine.metadata.creation_timestamp);
-    let mut groups: BTreeMap<(String, Placement), Vec<Arc<Machine>>> = BTreeMap::new();
+    let mut groups: BTreeMap<_, Vec<Arc<Machine>>> = BTreeMap::new();
     let mut last: Option<(&MachineConfig, String)> = None;
     for Candidate { machine, zones } in candidates {
         let config = &machine.spec.config;
@@ -173,15 +177,20 @@ fn gather(seen: &Observed, plan: &mut Plan) {
             _ => true,
         });
         if let Some(placement) = open {
-            groups.entry((shape.clone(), placement)).or_default().push(machine.clone());
+            // Each set has its own pinned image.
+            groups
+                .entry((shape.clone(), placement, drover_api::keys::owner_uid(&machine.metadata)))
+                .or_default()
+                .push(machine.clone());
         }
     }
-    for ((_, placement), machines) in groups {
+    for ((shape, placement, _), machines) in groups {
+        let lookup = seen.memory.lookups.get(&shape).map_or(Timestamp::MIN, |backoff| backoff.until);
         for batch in machines.chunks(LARGEST) {
             let oldest = batch[0].metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
             let gathered = if seen.pools_growing && batch.len() < LARGEST { oldest + GATHER } else { Timestamp::MIN };
             let action = Action::Store { machines: batch.to_vec(), placement: placement.clone() };
-            plan.at(seen.now, gathered.max(seen.memory.next_round), action);
+            plan.at(seen.now, gathered.max(seen.memory.next_round).max(lookup), action);
         }
     }
 }
@@ -244,7 +253,7 @@ mod tests {
         let members = ["a", "b"].map(|name| Member::of(&machine(name, json!({}))));
         let request = json!({
             "id": "id", "count": 2, "role": "Worker", "version": "v1.34.3", "kubeadmVersion": "v1.34.3",
-            "placement": {"spot": false}, "userData": "", "tags": {},
+            "placement": {"spot": false}, "userData": "", "vm": {}, "imageID": "i",
         });
         let token = crate::bootstrap::Token::generate();
         let frozen = json!({"request": request, "members": members, "shape": "", "applied": {"version": "v1.34.3"}, "token": token});

@@ -29,14 +29,19 @@ pub struct Launch {
 #[serde(rename_all = "camelCase")]
 pub struct Frozen {
     pub request: LaunchRequest,
+    /// The placement as the Machines asked for it, before the provider filled in its defaults.
+    #[serde(default)]
+    pub choice: drover_provider::Placement,
     /// The first VM goes to the first of these, and so on.
     pub members: Vec<Member>,
     /// A digest of what the members have in common.
     pub shape: String,
     pub applied: Fingerprint,
     pub token: Token,
-    /// Set for the launch that runs `kubeadm init`.
+    /// For a control plane Machine: what seals the CAs on their way from it, or to it.
     pub certificate_key: Option<String>,
+    #[serde(default)]
+    pub runs_init: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,7 +104,7 @@ impl Launch {
         let record = MachineRecord {
             machine: self.frozen.members[index].name.clone(),
             provider_id: outcome.vms[index].clone(),
-            tags: self.frozen.request.tags.clone(),
+            tags: self.frozen.request.vm.tags.clone(),
             update: None,
             launched_at: outcome.launched_at,
             vm_type: outcome.vm_type.clone(),
@@ -160,6 +165,10 @@ impl Stored for Launch {
     const LABEL: Option<&'static str> = Some(keys::LAUNCH_LABEL);
 
     fn groups(meta: &ObjectMeta, launch: Option<&Self>) -> Vec<String> {
+        // It has been retired, and only somebody else's finalizer keeps it.
+        if meta.deletion_timestamp.is_some() && !keys::has_finalizer(meta, keys::FINALIZER) {
+            return Vec::new();
+        }
         let members = launch.into_iter().flat_map(Self::claimed).map(|member| group::member(&member.incarnation));
         cluster_of(meta, None).iter().map(group::cluster).chain(members).collect()
     }

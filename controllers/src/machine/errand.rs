@@ -58,6 +58,7 @@ pub fn task_name(machine: &Machine, update: &Update) -> String {
 }
 
 pub async fn apply(
+    cluster: &drover_api::Cluster,
     site: &Site,
     workload: &Workload,
     machine: &Machine,
@@ -71,8 +72,14 @@ pub async fn apply(
         .ok_or_else(|| Error::Unanswered("the provider has not answered yet".into()))?;
     let from = machine.record().map(|record| record.applied.version).unwrap_or(update.to.version);
     let kubeadm_version = if machine.is_control_plane() { update.to.version } else { workload.version };
-    let script =
-        bootstrap::update_script(machine.spec.config.role, from, update, kubeadm_version, &infrastructure.boot)?;
+    let script = bootstrap::update_script(
+        machine.spec.config.role,
+        from,
+        update,
+        kubeadm_version,
+        &infrastructure.boot,
+        &cluster.spec.mirror,
+    )?;
     let annotations = json!({keys::TASK_VERSION: update.to.version});
     let task =
         Task { name: task_name(machine, update), node, image: &infrastructure.boot.task_image, script, annotations };

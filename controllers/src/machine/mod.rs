@@ -1,5 +1,6 @@
 //! The Machine controller. It calls no cloud itself: `launch` and `vms` do that for many Machines at once.
 
+pub mod console;
 mod errand;
 mod plan;
 mod report;
@@ -125,9 +126,10 @@ async fn act(
     let uid = meta.uid.clone().unwrap_or_default();
     let (subject, finding) = match action {
         Action::Drain(node, cordoned) => (cordoned, errand::drain(workload()?.as_ref(), &node, cordoned).await),
-        Action::Apply(node, update) => {
-            (update.since, errand::apply(&cluster()?.1, workload()?.as_ref(), machine, &node, &update).await)
-        }
+        Action::Apply(node, update) => (
+            update.since,
+            errand::apply(&cluster()?.0, &cluster()?.1, workload()?.as_ref(), machine, &node, &update).await,
+        ),
         Action::Adopt => {
             let labels = json!({keys::CLUSTER_LABEL: machine.spec.cluster_name});
             return cx
@@ -140,7 +142,7 @@ async fn act(
         }
         Action::Record(record) => return store(cx, machine, &record).await,
         Action::ProvideThenRecord(version, record) => {
-            cloud(Cloud::of(cx, &cluster()?.0).await?.provider.provide(version)).await?;
+            cloud(Cloud::of(cx, &cluster()?.0, &cluster()?.1).await?.provider.provide(version)).await?;
             return store(cx, machine, &record).await;
         }
         Action::EndTask(pod, record) => {

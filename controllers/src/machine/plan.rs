@@ -22,6 +22,9 @@ use crate::{
 
 /// Most VMs that fail to start do so at once, but asking sooner would cost calls for all those that join.
 const FIRST_LOOK: SignedDuration = SignedDuration::from_secs(10);
+/// The console of a VM that has not joined is read at this age, and each time that its age has doubled.
+const FIRST_CONSOLE: SignedDuration = SignedDuration::from_mins(2);
+const CONSOLE_READS: u32 = 5;
 
 pub struct Observed<'a> {
     pub now: Timestamp,
@@ -33,7 +36,7 @@ pub struct Observed<'a> {
     pub trouble: Option<Error>,
     pub vm: Sighting,
     /// The VM's last order, and how it went.
-    pub order: Option<(Order, Result<(), Error>)>,
+    pub order: Option<(Order, Result<String, Error>)>,
     pub node: NodeView,
     pub look: Option<Look>,
 }
@@ -225,11 +228,7 @@ fn lost(seen: &Observed) -> Plan {
 
 fn health(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Plan {
     let (machine, id) = (seen.machine, &record.provider_id);
-    let joining = || {
-        let verdict = Verdict::working("Joining", format!("waiting for VM {id} to become a Ready Node"));
-        Plan::from(Report::during(Phase::Joining, creating(machine), Step::Join, verdict))
-            .wanting(Want::Watch(record.launched_at + FIRST_LOOK))
-    };
+    let joining = || joining(seen, record);
     let ailing =
         |phase, verdict| Plan::from(Report::running(phase, verdict)).wanting(Want::Watch(Timestamp::UNIX_EPOCH));
     let unhealthy = |reason, why| ailing(Phase::Unhealthy, Verdict::working(reason, why));
@@ -257,6 +256,23 @@ fn health(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Plan {
     }
 }
 
+fn joining(seen: &Observed, record: &MachineRecord) -> Plan {
+    let read_at = |count: u32| record.launched_at + FIRST_CONSOLE * (1 << count);
+    let reads = (0..CONSOLE_READS).take_while(|&count| seen.now >= read_at(count)).count() as u32;
+    let waiting = format!("waiting for VM {} to become a Ready Node", record.provider_id);
+    let said = seen.machine.verdict().map(|verdict| verdict.message).filter(|said| said.starts_with(&waiting));
+    let message = match &seen.order {
+        Some((Order::Console(_), Ok(excerpt))) if !excerpt.is_empty() => {
+            format!("{waiting}. Its console ends:\n{excerpt}")
+        }
+        _ => said.unwrap_or(waiting),
+    };
+    let report =
+        Report::during(Phase::Joining, creating(seen.machine), Step::Join, Verdict::working("Joining", message));
+    let plan = Plan { order: (reads > 0).then_some(Order::Console(reads)), ..report.into() };
+    plan.wanting(Want::Watch(record.launched_at + FIRST_LOOK)).again_at((reads < CONSOLE_READS).then(|| read_at(reads)))
+}
+
 /// Gives the Node its labels and taints, and then lifts a cordon of drover's that no operation needs any more.
 fn node_patch(machine: &Machine, record: &MachineRecord, node: &Node) -> Option<Value> {
     let mut wanted = machine.spec.config.node.clone();
@@ -275,9 +291,21 @@ fn retag(seen: &Observed, record: &MachineRecord, plan: Plan) -> Plan {
     if plan.action.is_some() || *wanted == record.tags {
         return plan;
     }
+    // A call may take effect unanswered, so the tags that it changes are first noted as unknown.
+    let keys = record.tags.keys().chain(wanted.keys());
+    let in_doubt = keys.map(|key| {
+        (
+            key.clone(),
+            record.tags.get(key).filter(|has| wanted.get(key) == Some(has)).cloned().unwrap_or_else(|| "\0".into()),
+        )
+    });
+    let tags = in_doubt.collect();
+    if tags != record.tags {
+        return Action::Record(Box::new(MachineRecord { tags, ..record.clone() })).into();
+    }
     let order = Order::Retag(TagChange::between(&record.tags, wanted));
     let report = match &seen.order {
-        Some((done, Ok(()))) if *done == order => {
+        Some((done, Ok(_))) if *done == order => {
             return Action::Record(Box::new(MachineRecord { tags: wanted.clone(), ..record.clone() })).into();
         }
         Some((_, Err(error))) if !error.code.is_transient() => plan.report.map(|report| {

@@ -49,6 +49,10 @@ fn hook(seen: &Observed, kind: Kind, step: Step, prefix: &str) -> Stage {
 pub fn delete(seen: &Observed, cluster: &ClusterView) -> Stage {
     let machine = seen.machine;
     if !seen.vm.is_gone() {
+        if cluster.is_clearing {
+            let why = "waiting for the cluster to delete its Services' load balancers first";
+            return Break(waiting(Kind::Delete, Step::WaitForCluster, Verdict::working("Deleting", why)));
+        }
         if let Some(hold) = control_plane_hold(seen, cluster) {
             return Break(waiting(Kind::Delete, Step::WaitForCluster, hold));
         }

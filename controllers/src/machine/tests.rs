@@ -145,8 +145,11 @@ fn a_machine_takes_the_right_next_step() {
         (healthy().unbound().with(json!({"spec": {"version": "v1.35.0"}})), "Waiting VersionSkew"),
         (healthy().unbound().control_plane(), "Waiting ControlPlaneLost"),
         (
-            healthy().unbound().control_plane().in_cluster(|cluster| cluster.control_plane = Some("other".into())),
-            "Waiting ControlPlaneExists",
+            healthy()
+                .unbound()
+                .control_plane()
+                .in_cluster(|cluster| (cluster.control_plane, cluster.starting) = (Some("a".into()), Some("a".into()))),
+            "Waiting WaitingForTurn",
         ),
         (healthy().unbound().deleted(), "release"),
         (Case { launch: Some(Slot::Pending), ..healthy().unbound().deleted() }, "Deleting Deleting"),

@@ -155,7 +155,10 @@ pub fn decide<'a>(facts: &Facts<'a>, progress: &mut Option<Progress>) -> Decisio
     }
     let Some(current) = template.set.filter(|set| set.metadata.uid == newest.metadata.uid) else {
         *progress = None;
-        return Decision::Begin(template.set, fresh);
+        // Going back to the last good revision must not make an older one the last.
+        let good =
+            last_good(facts.sets).zip(template.set).is_some_and(|(good, set)| good.metadata.uid == set.metadata.uid);
+        return Decision::Begin(template.set, RevisionRecord { good, ..fresh });
     };
     let record = current.record();
     match &record.failure {
@@ -203,6 +206,7 @@ fn roll_out<'a>(facts: &Facts<'a>, mut course: Course<'a>, progress: &mut Option
         .min()
         .map(|since| since + canary + drover_api::SignedDuration::from_secs(1));
     if proven_at.is_some_and(|at| now >= at) {
+        *progress = None;
         return Decision::Note(course.goal, RevisionRecord { canary_passed: true, ..record });
     }
 

@@ -77,6 +77,15 @@ impl Goal<'_> {
         self.set.is_some_and(|set| keys::owner_uid(&machine.metadata) == set.metadata.uid.as_deref())
     }
 
+    fn allows_zone(&self, zone: Option<&String>) -> bool {
+        self.wanted.zones.is_empty() || zone.is_none_or(|zone| self.wanted.zones.contains(zone))
+    }
+
+    fn allows(&self, applied: &drover_api::Applied) -> bool {
+        let types = &self.wanted.config.vm.types;
+        (types.is_empty() || types.contains(&applied.vm_type)) && self.allows_zone(applied.failure_domain.as_ref())
+    }
+
     pub fn change(&self, machine: &Machine) -> Result<Change, Forbidden> {
         let has_joined =
             machine.vm_id().is_some() && (machine.state() != Some(State::Pending) || machine.node_name().is_some());
@@ -127,7 +136,8 @@ impl Goal<'_> {
             // Nearly all Machines are settled, and their status shows it without their record being parsed.
             let is_settled = owned
                 && status.is_some_and(|status| status.in_progress.is_none())
-                && applied.map_or(machine.vm_id().is_none(), |applied| applied.checksum == checksum);
+                && applied
+                    .map_or(machine.vm_id().is_none(), |applied| applied.checksum == checksum && self.allows(applied));
             if !is_settled {
                 member.update = self.updating(machine, &checksum);
                 member.needs = match self.change(machine) {
@@ -158,6 +168,7 @@ impl Goal<'_> {
         let retry = keys::annotation(meta, keys::RETRY);
         let granted =
             keys::annotation(meta, keys::UPDATE_GRANTED).filter(|granted| *granted != record.applied.checksum());
+        let is_reported = machine.status.as_ref().is_none_or(|status| status.in_progress.is_none());
         match &record.update {
             Some(update) if update.failure.is_none() => {
                 if update.step == Step::Drain {
@@ -166,6 +177,8 @@ impl Goal<'_> {
                     Updating::Applying
                 }
             }
+            // It has ended, and its status is about to say how.
+            _ if !is_reported => Updating::Applying,
             Some(failed)
                 if failed.retry.as_deref() == retry
                     && granted.is_none_or(|granted| granted == failed.to.checksum()) =>
@@ -173,8 +186,6 @@ impl Goal<'_> {
                 if failed.to.checksum() == checksum && retry == self.retry { Updating::Failed } else { Updating::No }
             }
             _ if granted.is_some() => Updating::Draining,
-            // It has finished, and its status is about to say so.
-            _ if machine.status.as_ref().is_some_and(|status| status.in_progress.is_some()) => Updating::Applying,
             _ => Updating::No,
         }
     }
@@ -198,7 +209,8 @@ impl Goal<'_> {
                     .as_ref()
                     .and_then(|last| last.error_code)
                     .is_some_and(|code| code.is_permanent());
-                if refused && shape(&machine.spec.config) == shape(self.wanted.config) {
+                let is_alike = self.owns(machine) && self.allows_zone(machine.spec.failure_domain.as_ref());
+                if refused && is_alike && shape(&machine.spec.config) == shape(self.wanted.config) {
                     Health::Doomed
                 } else {
                     Health::Failed
@@ -227,9 +239,13 @@ impl Member {
         matches!(self.update, Updating::Draining | Updating::Applying)
     }
 
+    pub fn has_failed(&self) -> bool {
+        matches!(self.health, Health::Failed | Health::Doomed)
+    }
+
     /// Losing it takes nothing from anyone.
     pub fn is_worthless(&self) -> bool {
-        matches!(self.health, Health::Joining | Health::Failed | Health::Doomed)
+        self.health == Health::Joining || self.has_failed()
     }
 
     /// The lowest goes first in a scale-down.

@@ -59,7 +59,9 @@ pub fn plan(seen: &Observed) -> Vec<Action> {
     let can_see = !tally.staying().any(|member| member.health == Health::Unobserved);
     if seen.mode != Mode::Hold {
         // An update that is only draining is called off if the goal no longer needs it.
-        tally.move_all(|member| member.needs == Some(Method::Live) && member.update != Updating::Applying);
+        tally.move_all(|member| {
+            member.needs == Some(Method::Live) && member.update != Updating::Applying && !member.has_failed()
+        });
     }
     match seen.mode {
         Mode::Roll if can_see => roll(seen, &mut tally),
@@ -80,7 +82,7 @@ fn awaits_update(member: &Member) -> bool {
 fn roll(seen: &Observed, tally: &mut Tally) {
     let spares = spares_needed(seen, tally);
     let kept = |tally: &Tally| tally.count(|member| !is_replaced(member));
-    tally.delete(kept(tally).saturating_sub(seen.replicas + spares), |member| !is_replaced(member));
+    tally.shrink(kept(tally).saturating_sub(seen.replicas + spares), |member| !is_replaced(member));
     replace_failed(seen, tally);
 
     tally.delete(usize::MAX, |member| is_replaced(member) && member.is_worthless());
@@ -103,7 +105,7 @@ fn spares_needed(seen: &Observed, tally: &Tally) -> usize {
 }
 
 fn start_canary(seen: &Observed, tally: &mut Tally) {
-    tally.delete(tally.count(|_| true).saturating_sub(seen.replicas), |_| true);
+    tally.shrink(tally.count(|_| true).saturating_sub(seen.replicas), |_| true);
     let is_short = tally.count(|_| true) < seen.replicas;
     if seen.replicas == 0 || (!is_short && tally.update(1, awaits_update) == 1) {
         return;
@@ -120,22 +122,23 @@ fn start_canary(seen: &Observed, tally: &mut Tally) {
 
 fn hold(seen: &Observed, tally: &mut Tally, can_see: bool) {
     let on_trial = |member: &Member| seen.has_fallback && member.is_trial;
+    // The Machines that the rollout added stay, as its canary or as the evidence of its failure.
+    let stands_in = tally.staying().any(is_replaced);
+    let is_canary = |member: &Member| seen.mode == Mode::Canary && (stands_in || member.spare);
+    let is_extra = |member: &Member| on_trial(member) && (!member.is_available() || is_canary(member));
     if can_see {
-        // The Machines that the rollout added stay, as its canary or as the evidence of its failure.
-        let stands_in = tally.staying().any(is_replaced);
-        let is_extra = |member: &Member| {
-            on_trial(member) && (!member.is_available() || (seen.mode == Mode::Canary && (stands_in || member.spare)))
-        };
         let extra =
             tally.count(|member| is_extra(member) && !member.is_busy()).min(seen.budget.surge).min(seen.replicas);
-        tally.delete(tally.count(|_| true).saturating_sub(seen.replicas + extra), |member| {
+        tally.shrink(tally.count(|_| true).saturating_sub(seen.replicas + extra), |member| {
             extra == 0 || !is_extra(member) || member.marked
         });
-        tally.delete(tally.count(|_| true).saturating_sub(seen.replicas + extra), |_| true);
+        tally.shrink(tally.count(|_| true).saturating_sub(seen.replicas + extra), |_| true);
     }
     replace_failed(seen, tally);
     if seen.has_fallback || !tally.staying().any(|member| member.health == Health::Doomed) {
-        let counted = tally.count(|member| !(on_trial(member) && member.is_worthless()));
+        let counted = tally.count(|member| {
+            !(on_trial(member) && (member.is_worthless() || (is_canary(member) && seen.budget.surge > 0)))
+        });
         tally.create(
             seen.replicas.saturating_sub(counted),
             if seen.has_fallback { Source::LastGood } else { Source::Goal },

@@ -18,7 +18,15 @@ pub fn annotations(deployment: &MachineDeployment, sets: &[Arc<MachineSet>], rec
     let number = sets.iter().map(|set| set.revision()).max().unwrap_or(0) + 1;
     let cause = keys::annotation(deployment.meta(), keys::CHANGE_CAUSE);
     let editor = crate::runtime::last_editor(deployment.meta());
-    json!({keys::REVISION: number.to_string(), keys::RECORD: to_json(record).to_string(), keys::CHANGE_CAUSE: cause, keys::REQUESTED_BY: editor})
+    // Only a change of the image, or a restart, looks its name up again.
+    let image = &deployment.spec.pool.template.spec.vm.image;
+    let newest = sets.iter().max_by_key(|set| set.revision());
+    let heir_to = newest.filter(|set| {
+        set.spec.pool.template.spec.vm.image == *image && set.record().restart_after >= record.restart_after
+    });
+    let own = sets.iter().find(|set| set.is_revision_of(deployment, record.restart_after.unwrap_or(Timestamp::MIN)));
+    let pins = own.into_iter().chain(heir_to).find_map(|set| keys::annotation(set.meta(), keys::IMAGES));
+    json!({keys::IMAGES: pins, keys::REVISION: number.to_string(), keys::RECORD: to_json(record).to_string(), keys::CHANGE_CAUSE: cause, keys::REQUESTED_BY: editor})
 }
 
 pub fn new_set(deployment: &MachineDeployment, annotations: &Value, now: Timestamp) -> MachineSet {

@@ -71,6 +71,8 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             || keys::is_marked(object.meta(), keys::PAUSED)
             || cluster.as_ref().is_some_and(|cluster| cluster.is_paused())
         {
+            // The time that it is left alone is not held against its rollout.
+            cx.pools.lock().remove(object.meta().uid.as_deref().unwrap_or_default());
             return Ok(None);
         }
         let owned = |set: &Arc<MachineSet>| {
@@ -232,7 +234,7 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             // A hook that its controller has just removed from a busy Machine must not be put back.
             let open = self.machines.iter().zip(members).filter(|(entry, member)| {
                 keys::owner_uid(entry_meta(entry)) == set.meta().uid.as_deref()
-                    && !(member.leaving || member.untouchable || member.is_busy())
+                    && !(member.leaving || member.untouchable || member.is_busy() || member.has_failed())
             });
             let patches = open.filter_map(|(entry, member)| {
                 let machine = entry.as_deref().ok()?;
@@ -277,6 +279,14 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             let why =
                 format!("it keeps its Machines for as long as Cluster {} lives; delete the Cluster", spec.cluster_name);
             return self.stall("ClusterNeedsControlPlane", why).await;
+        }
+        // The garbage collector may have orphaned a set, and lifted its own finalizer, before our watch of the sets has told.
+        for set in self.sets.iter().filter(|set| self.size(set).0 > 0) {
+            let key = Key::of(set.meta());
+            self.cx.sets.refresh(&key).await?;
+            if self.cx.sets.get(&key).is_none_or(|now| now.owner_references() != set.owner_references()) {
+                return Ok(Next::now());
+            }
         }
         let members = self.members(None);
         let roster = self.roster(&members, None);
@@ -361,7 +371,10 @@ impl<'a, P: PoolKind> Pool<'a, P> {
     /// Writes the statuses that differ: news at once, and mere progress now and then.
     async fn report(&self, members: &[Member], verdict: &Verdict) -> Result<Next> {
         let (meta, before) = (self.object.meta(), self.object.pool_status());
-        let own = status::status(meta, self.object.pool(), before, &self.roster(members, None), verdict, self.now);
+        let newest = self.sets.iter().max_by_key(|set| set.revision());
+        let newer_image = self.site.as_ref().zip(newest).and_then(|(site, set)| crate::launch::newer_image(site, set));
+        let mut own = status::status(meta, self.object.pool(), before, &self.roster(members, None), verdict, self.now);
+        own.newer_image = newer_image.unwrap_or_else(|| before?.newer_image.clone());
         let children =
             self.sets.iter().filter(|set| set.meta().uid != meta.uid).map(|set| (set, self.set_status(set, members)));
         let children: Vec<_> = children.filter(|(set, status)| set.status.as_ref() != Some(status)).collect();

@@ -66,7 +66,17 @@ impl<'a> Tally<'a> {
 
     /// Deletes up to `count` of the eligible Machines, as far as the budget allows.
     pub fn delete(&mut self, count: usize, eligible: impl Fn(&Member) -> bool) {
+        let picked = self.pick(count, eligible, |_| true);
+        self.remove(picked);
+    }
+
+    /// The same for a scale-down, in which a marked Machine goes whatever the state of the others.
+    pub fn shrink(&mut self, count: usize, eligible: impl Fn(&Member) -> bool) {
         let picked = self.pick(count, eligible, |member| !member.marked);
+        self.remove(picked);
+    }
+
+    fn remove(&mut self, picked: Vec<usize>) {
         let gone: HashSet<_> = picked.iter().copied().collect();
         self.staying.retain(|index| !gone.contains(index));
         self.actions.retain(|action| !matches!(action, Action::Move(index) if gone.contains(index)));

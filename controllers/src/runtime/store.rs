@@ -216,7 +216,7 @@ impl<K: Stored> Store<K> {
         Ok(())
     }
 
-    async fn refresh(&self, key: &Key) -> Result<()> {
+    pub async fn refresh(&self, key: &Key) -> Result<()> {
         let known = self.entry(key);
         match self.send(Method::GET, url::<K>(key), JSON, Vec::new()).await {
             Ok(answer) => self.absorb(answer.get())?,

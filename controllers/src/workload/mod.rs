@@ -3,6 +3,7 @@
 pub mod drain;
 pub mod evict;
 pub mod kubeconfig;
+pub mod leftovers;
 pub mod node;
 pub mod task;
 

@@ -5,17 +5,15 @@ use std::{
     time::Duration,
 };
 
-use drover_api::ErrorCode;
+use drover_api::{ErrorCode, Image, Role, Version, VmConfig};
 
-use crate::{ClusterRef, LaunchRequest, Provider, Result, TagChange, Vm, VmState};
+use crate::{ClusterRef, LaunchRequest, Placement, Provider, Result, TagChange, UserData, Vm, VmState};
 
 /// What the suite needs to know about the provider under test.
 pub struct Subject<'a> {
     pub provider: &'a dyn Provider,
     /// Two clusters in one account.
     pub clusters: [ClusterRef; 2],
-    /// A request that can be met. The suite sets its id and count.
-    pub request: LaunchRequest,
     /// A well-formed provider id that names no VM.
     pub unknown_id: String,
     /// The longest that anything may take.
@@ -56,6 +54,10 @@ pub async fn run(subject: &Subject<'_>) {
     retagged.extend(change.set);
     let with_new_tags = async || Ok(describe().await?.into_iter().filter(|vm| vm.tags == retagged).collect());
     subject.until("retag changes only the tags that it is given", &pair, with_new_tags).await;
+    subject.retry("console", async || provider.console(ours, &pair_ids[0]).await).await;
+    for servers in [&pair_ids[..], &pair_ids[..], &pair_ids[1..], &[]] {
+        subject.retry("set the API servers", async || provider.set_api_servers(ours, servers).await).await;
+    }
     subject.retry("reboot", async || provider.reboot(ours, &pair_ids).await).await;
     subject.until("a rebooted VM stays the same VM", &pair, describe).await;
 
@@ -85,8 +87,22 @@ fn launch_id(cluster: &ClusterRef, label: &str) -> String {
 
 impl Subject<'_> {
     async fn launch(&self, cluster: &ClusterRef, label: &str, count: usize) -> BTreeSet<String> {
-        let tags = tags(&["kept", "changed", "removed"], "old");
-        let request = LaunchRequest { id: launch_id(cluster, label), count, tags, ..self.request.clone() };
+        let offer = self.retry("offer", async || self.provider.offer(cluster, None, None).await).await;
+        let by_id = Image { id: Some(offer.image_id.clone()), ..Image::default() };
+        let again =
+            self.retry("offer", async || self.provider.offer(cluster, Some(&offer.vm_type), Some(&by_id)).await).await;
+        assert_eq!(again, offer, "what was offered can be asked for by its type and id");
+        let request = LaunchRequest {
+            id: launch_id(cluster, label),
+            count,
+            role: Role::Worker,
+            version: Version::DEFAULT,
+            kubeadm_version: Version::DEFAULT,
+            placement: Placement { vm_type: Some(offer.vm_type), ..Placement::default() },
+            image_id: offer.image_id,
+            vm: VmConfig { tags: tags(&["kept", "changed", "removed"], "old"), ..VmConfig::default() },
+            user_data: UserData("#!/bin/bash\n".into()),
+        };
         let vms = self.retry("launch", async || self.provider.launch(cluster, &request).await).await;
         for vm in &vms {
             assert_eq!(vm.launch, request.id, "a VM names its launch");

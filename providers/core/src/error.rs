@@ -30,6 +30,10 @@ impl Error {
         Self::new(ErrorCode::Unavailable, message)
     }
 
+    pub fn unauthorized(message: impl Display) -> Self {
+        Self::new(ErrorCode::Unauthorized, message)
+    }
+
     pub fn invalid(message: impl Display) -> Self {
         Self::new(ErrorCode::InvalidRequest, message)
     }

@@ -5,12 +5,15 @@
 
 pub mod conformance;
 mod error;
+pub mod firewall;
+pub mod limit;
+pub mod stock;
 mod types;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use drover_api::{Cluster, SignedDuration};
+use drover_api::{Cluster, Image, SignedDuration};
 pub use error::*;
 pub use types::*;
 
@@ -24,6 +27,14 @@ pub trait Provider: Send + Sync {
 
     /// Deletes what [`Self::ensure_infrastructure`] made, and nothing else.
     async fn delete_infrastructure(&self, cluster: &ClusterRef) -> Result<()>;
+
+    /// Leads the cluster's endpoint to these VMs, and to no others.
+    async fn set_api_servers(&self, _cluster: &ClusterRef, _ids: &[String]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Looks a type and an image up in the catalogue. `None` asks for the provider's own choice.
+    async fn offer(&self, cluster: &ClusterRef, vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer>;
 
     /// Launches at least one and at most `request.count` VMs. A repeat launches none and returns the same VMs.
     async fn launch(&self, cluster: &ClusterRef, request: &LaunchRequest) -> Result<Vec<Vm>>;
@@ -40,6 +51,9 @@ pub trait Provider: Send + Sync {
     /// Restarts these VMs, and starts those that are stopped.
     async fn reboot(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()>;
 
+    /// The end of what a VM has printed while it booted. It may hold secrets.
+    async fn console(&self, cluster: &ClusterRef, id: &str) -> Result<String>;
+
     /// Makes sure that running VMs can install this version.
     async fn provide(&self, _version: drover_api::Version) -> Result<()> {
         Ok(())
@@ -52,5 +66,6 @@ pub trait Provider: Send + Sync {
 /// Hands out the providers that the manager's own settings grant.
 #[async_trait]
 pub trait Connector: Send + Sync {
-    async fn connect(&self, cluster: &Cluster) -> Result<Arc<dyn Provider>>;
+    /// `secret` holds the Secret that the Cluster's credentials name, if they name one.
+    async fn connect(&self, cluster: &Cluster, secret: &SecretData) -> Result<Arc<dyn Provider>>;
 }

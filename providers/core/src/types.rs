@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use drover_api::{Cluster, ClusterSpec, Image, Role, Timestamp, Version};
+use drover_api::{Cluster, ClusterSpec, Role, Timestamp, Version, VmConfig};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -11,13 +11,16 @@ pub struct ClusterRef {
     /// Unique among all clusters everywhere. VMs are tagged with it.
     pub id: String,
     pub name: String,
+    /// The account that it was made in, once that is known.
+    pub account: Option<String>,
     pub spec: ClusterSpec,
 }
 
 impl From<&Cluster> for ClusterRef {
     fn from(cluster: &Cluster) -> Self {
         let name = cluster.metadata.name.clone().unwrap_or_default();
-        Self { id: cluster.record().id, name, spec: cluster.spec.clone() }
+        let record = cluster.record();
+        Self { id: record.id, account: record.account, name, spec: cluster.spec.clone() }
     }
 }
 
@@ -28,6 +31,8 @@ pub struct Infrastructure {
     /// The zones for Machines that name none, in order of preference.
     pub zones: Vec<String>,
     pub boot: BootProfile,
+    /// Where the Cluster's spec does not name the account, the one that the credentials led to.
+    pub account: Option<String>,
 }
 
 /// Where the API server is reached, as `host:port`.
@@ -42,6 +47,8 @@ pub struct Endpoint {
 pub struct BootProfile {
     /// Shell that sets `provider_id`, `node_name` and `zone`. VMs share their user data, so each must find out its own.
     pub identity: String,
+    /// The image may lack containerd.
+    pub installs_runtime: bool,
     /// Fields to merge into kubeadm's documents, by kind.
     pub kubeadm: BTreeMap<String, Value>,
     /// Manifests to apply once `kubeadm init` has run.
@@ -60,10 +67,10 @@ pub struct LaunchRequest {
     pub version: Version,
     pub kubeadm_version: Version,
     pub placement: Placement,
-    pub image: Option<Image>,
-    #[serde(rename = "diskGiB")]
-    pub disk_gib: Option<i32>,
-    pub tags: BTreeMap<String, String>,
+    #[serde(rename = "imageID")]
+    pub image_id: String,
+    /// Its types, image and capacity have become `placement` and `image_id`.
+    pub vm: VmConfig,
     pub user_data: UserData,
 }
 
@@ -129,5 +136,37 @@ impl TagChange {
     pub fn apply(&self, tags: &mut BTreeMap<String, String>) {
         tags.retain(|key, _| !self.remove.contains(key));
         tags.extend(self.set.clone());
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub vm_type: String,
+    pub architecture: Architecture,
+    /// An image for that architecture.
+    pub image_id: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Architecture {
+    Amd64,
+    Arm64,
+}
+
+impl fmt::Display for Architecture {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(if *self == Self::Arm64 { "arm64" } else { "amd64" })
+    }
+}
+
+/// A Secret's values. It has no `Debug`, so that it cannot be logged.
+#[derive(Default)]
+pub struct SecretData(pub BTreeMap<String, String>);
+
+impl SecretData {
+    /// Without the newline that `echo` and editors add.
+    pub fn value(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(|value| value.trim())
     }
 }

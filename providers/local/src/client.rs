@@ -8,9 +8,9 @@ use std::{
 };
 
 use async_trait::async_trait;
-use drover_api::{ErrorCode, SignedDuration, Version};
+use drover_api::{ErrorCode, Image, SignedDuration, Version};
 use drover_embedded::{fetch::Cache, files};
-use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, TagChange, Vm};
+use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Provider, Result, TagChange, Vm};
 use drover_provider_remote::Remote;
 
 use crate::{dist, profile};
@@ -118,6 +118,14 @@ impl Provider for Local {
             Ok(done) => done.map_err(Error::unavailable)?.map_err(|error| Error::new(ErrorCode::Throttled, error)),
             Err(_) => Err(Error::new(ErrorCode::Throttled, format!("fetching Kubernetes {version}"))),
         }
+    }
+
+    async fn offer(&self, cluster: &ClusterRef, vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer> {
+        self.remote.offer(cluster, vm_type, image).await
+    }
+
+    async fn console(&self, cluster: &ClusterRef, id: &str) -> Result<String> {
+        self.remote.console(cluster, id).await
     }
 
     async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {

@@ -60,7 +60,7 @@ pub async fn ensure(cache: &Cache, version: Version) -> Result<()> {
 }
 
 fn program_image(images: &Images, name: &str, below: &[&Value], from: &Path, programs: &[&str]) -> Result<()> {
-    let mut layer = Layer::new();
+    let mut layer = Layer::default();
     for program in programs {
         layer.copy(&from.join(program), format!("usr/local/bin/{program}"))?;
     }
@@ -70,7 +70,7 @@ fn program_image(images: &Images, name: &str, below: &[&Value], from: &Path, pro
 
 /// conda-forge's programs need the ELF interpreter even though they use no library.
 fn libc(root: &Path) -> Result<Layer> {
-    let mut layer = Layer::new();
+    let mut layer = Layer::default();
     copy_matching(&mut layer, root, &library_dir(), &["ld-linux", "libc.so", "libm.so"])?;
     copy_matching(&mut layer, root, if cfg!(target_arch = "x86_64") { "usr/lib64" } else { "usr/lib" }, &["ld-linux"])?;
     layer.link("lib", "usr/lib")?;
@@ -79,7 +79,7 @@ fn libc(root: &Path) -> Result<Layer> {
 }
 
 fn netfilter(root: &Path) -> Result<Layer> {
-    let mut layer = Layer::new();
+    let mut layer = Layer::default();
     let libraries = ["libmnl", "libnetfilter_conntrack", "libnfnetlink", "libnftnl", "libxtables", "xtables"];
     copy_matching(&mut layer, root, &library_dir(), &libraries)?;
     copy_matching(&mut layer, root, "usr/sbin", &["conntrack", "xtables-nft-multi"])?;
@@ -92,7 +92,7 @@ fn netfilter(root: &Path) -> Result<Layer> {
 }
 
 fn busybox(root: &Path) -> Result<Layer> {
-    let mut layer = Layer::new();
+    let mut layer = Layer::default();
     layer.copy(&root.join("usr/bin/busybox"), "bin/busybox")?;
     APPLETS.split_whitespace().try_for_each(|applet| layer.link(&format!("bin/{applet}"), "busybox"))?;
     layer.program("pause", PAUSE)?;

@@ -10,7 +10,7 @@
 mod client;
 pub mod dist;
 pub mod host;
-mod oci;
+pub mod oci;
 mod profile;
 pub mod root;
 

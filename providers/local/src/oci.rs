@@ -13,14 +13,16 @@ use tar::{Builder, EntryType, Header};
 
 pub struct Layer(Builder<Vec<u8>>);
 
-impl Layer {
-    pub fn new() -> Self {
+impl Default for Layer {
+    fn default() -> Self {
         let mut builder = Builder::new(Vec::new());
         builder.follow_symlinks(false);
         builder.mode(tar::HeaderMode::Deterministic);
         Self(builder)
     }
+}
 
+impl Layer {
     pub fn copy(&mut self, from: &Path, to: impl AsRef<Path>) -> Result<()> {
         let copied = if from.is_dir() && !from.is_symlink() {
             self.0.append_dir_all(to, from)
@@ -56,6 +58,11 @@ pub struct Images(pub PathBuf);
 impl Images {
     pub fn in_cache(cache: &Path) -> Self {
         Self(cache.join("images"))
+    }
+
+    /// The images that one home has beside those of the cache.
+    pub fn in_state(state: &Path) -> Self {
+        Self(state.join("images"))
     }
 
     /// `None` for anything but a SHA-256 digest.

@@ -17,14 +17,10 @@ pub fn etcd_tag(cache: &Cache) -> String {
 }
 
 pub fn boot(network: &Network, cache: &Cache) -> BootProfile {
-    let node = json!({"patches": {"directory": "/etc/drover/patches"}});
     // kubeadm looks at the Corefile even when DNS is not its own.
-    let apply =
-        json!({"patches": node["patches"], "ignorePreflightErrors": ["CoreDNSUnsupportedPlugins", "CoreDNSMigration"]});
+    let upgrade = json!({"apply": {"ignorePreflightErrors": ["CoreDNSUnsupportedPlugins", "CoreDNSMigration"]}});
     let kubeadm = [
-        ("UpgradeConfiguration", json!({"apply": apply, "node": node})),
-        ("InitConfiguration", node.clone()),
-        ("JoinConfiguration", node),
+        ("UpgradeConfiguration", upgrade),
         (
             "ClusterConfiguration",
             json!({
@@ -58,6 +54,7 @@ pub fn boot(network: &Network, cache: &Cache) -> BootProfile {
     BootProfile {
         identity: "source /etc/drover/vm.env".into(),
         kubeadm: kubeadm.map(|(kind, fields)| (kind.to_owned(), fields)).into(),
+        installs_runtime: false,
         manifests: vec![dns],
         task_image: format!("{REPOSITORY}/pause:3.10"),
     }

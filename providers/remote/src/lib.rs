@@ -7,8 +7,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use axum::{Json, Router, extract::DefaultBodyLimit, routing::post};
-use drover_api::SignedDuration;
-use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, TagChange, Vm, causes};
+use drover_api::{Image, SignedDuration};
+use drover_provider::{
+    ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Provider, Result, TagChange, Vm, causes,
+};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub fn router(provider: Arc<dyn Provider>) -> Router {
@@ -25,6 +27,10 @@ pub fn router(provider: Arc<dyn Provider>) -> Router {
             |p, c, (ids, change): (Vec<_>, _)| async move { p.retag(&c, &ids, &change).await },
         ))
         .merge(route(&provider, "reboot", |p, c, ids: Vec<_>| async move { p.reboot(&c, &ids).await }))
+        .merge(route(&provider, "console", |p, c, id: String| async move { p.console(&c, &id).await }))
+        .merge(route(&provider, "offer", |p, c, (vm_type, image): (Option<String>, Option<Image>)| async move {
+            p.offer(&c, vm_type.as_deref(), image.as_ref()).await
+        }))
         .layer(DefaultBodyLimit::max(16 << 20))
 }
 
@@ -104,6 +110,14 @@ impl Provider for Remote {
 
     async fn reboot(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()> {
         self.call("reboot", cluster, ids).await
+    }
+
+    async fn offer(&self, cluster: &ClusterRef, vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer> {
+        self.call("offer", cluster, (vm_type, image)).await
+    }
+
+    async fn console(&self, cluster: &ClusterRef, id: &str) -> Result<String> {
+        self.call("console", cluster, id).await
     }
 
     async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {

@@ -9,8 +9,10 @@ use std::{
 
 use anyhow::Context;
 use async_trait::async_trait;
-use drover_api::{ErrorCode, SignedDuration, Span, Timestamp, Version, names, to_json};
-use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, TagChange, Vm, VmState};
+use drover_api::{ErrorCode, Image, SignedDuration, Span, Timestamp, Version, names, to_json};
+use drover_provider::{
+    Architecture, ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Provider, Result, TagChange, Vm, VmState,
+};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::UnboundedSender;
@@ -62,6 +64,8 @@ pub struct Faults {
     pub never_joins: Vec<String>,
     pub bad_images: Vec<String>,
     pub fail_updates: Vec<Version>,
+    /// The id that each image name finds. Any other name is its own id.
+    pub images: BTreeMap<String, String>,
 }
 
 pub struct Cloud {
@@ -161,10 +165,9 @@ impl State {
     }
 
     fn launch(&mut self, cluster: &ClusterRef, request: &LaunchRequest) -> Result<()> {
-        let vm_type = request.placement.vm_type.as_deref().unwrap_or("standard");
+        let vm_type = request.placement.vm_type.as_deref().unwrap_or_default();
         let zone = &request.placement.zone;
-        let image = request.image.as_ref().and_then(|image| image.id.clone().or(image.name.clone()));
-        let image = image.unwrap_or_else(|| "stock".into());
+        let image = request.image_id.clone();
         if self.faults.bad_images.contains(&image) {
             return Err(Error::new(ErrorCode::InvalidImage, format!("image {image} does not exist")));
         }
@@ -182,7 +185,7 @@ impl State {
                 zone: zone.clone(),
                 image_id: image.clone(),
                 launched_at: Timestamp::now(),
-                tags: request.tags.clone(),
+                tags: request.vm.tags.clone(),
             };
             self.store(SimVm {
                 id,
@@ -192,7 +195,7 @@ impl State {
                 boots: 1,
                 health: if self.faults.never_joins.contains(&image) { Health::NeverJoins } else { Health::Sound },
                 spot: request.placement.spot,
-                disk_gib: request.disk_gib.unwrap_or(40),
+                disk_gib: request.vm.disk_gib.unwrap_or(40),
                 number: self.vms.len() as u32 + 1,
             });
         }
@@ -233,6 +236,21 @@ impl Provider for Cloud {
             let wanted = |vm: &&SimVm| launch.is_none_or(|id| vm.vm.launch == id) && state.is_visible(vm, cluster);
             Ok(state.vms().filter(wanted).map(|found| found.vm.clone()).collect())
         })
+    }
+
+    async fn offer(&self, _: &ClusterRef, vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer> {
+        let Image { id, name, .. } = image.cloned().unwrap_or_default();
+        let name = name.unwrap_or_else(|| "stock".into());
+        self.call("offer", |state| {
+            let image_id = id.or_else(|| state.faults.images.get(&name).cloned()).unwrap_or(name);
+            Ok(Offer { vm_type: vm_type.unwrap_or("standard").into(), architecture: Architecture::Amd64, image_id })
+        })
+    }
+
+    async fn console(&self, cluster: &ClusterRef, id: &str) -> Result<String> {
+        let says =
+            |vm: &SimVm| format!("booting the simulated image {}\nits health is {:?}", vm.vm.image_id, vm.health);
+        self.call("console", |state| Ok(state.find(cluster, &[id.into()]).map(says).collect()))
     }
 
     async fn retag(&self, cluster: &ClusterRef, ids: &[String], change: &TagChange) -> Result<()> {

@@ -30,7 +30,8 @@ async fn damage(State(cloud): Shared, Path((id, mishap)): Path<(String, String)>
         "hang" => |vm| vm.health = if vm.health == Health::Sound { Health::Hung } else { vm.health },
         "break" => |vm| vm.health = Health::Broken,
         "vanish" => |vm| (vm.health, vm.vm.state) = (Health::Vanished, VmState::Terminated),
-        _ => return Err((StatusCode::NOT_FOUND, format!("a VM cannot {mishap}; use hang, break or vanish\n"))),
+        "age" => |vm| vm.vm.launched_at -= drover_api::SignedDuration::from_hours(2),
+        _ => return Err((StatusCode::NOT_FOUND, format!("a VM cannot {mishap}; use hang, break, vanish or age\n"))),
     };
     let changed = cloud.lock().change(&id, edit);
     changed.map(Json).ok_or_else(|| (StatusCode::NOT_FOUND, format!("there is no VM {id}; see GET /vms\n")))

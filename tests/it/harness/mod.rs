@@ -2,6 +2,7 @@
 
 mod cluster;
 mod home;
+mod tripwire;
 mod world;
 
 use std::{
@@ -13,6 +14,7 @@ use std::{
 pub use cluster::*;
 pub use home::*;
 use serde_json::{Value, json};
+pub use tripwire::*;
 pub use world::*;
 
 /// Generous, since it only bounds a failure. `DROVER_TEST_PATIENCE=30` makes one come sooner.
@@ -20,7 +22,7 @@ fn patience() -> Duration {
     Duration::from_secs(std::env::var("DROVER_TEST_PATIENCE").map_or(400, |seconds| seconds.parse().unwrap()))
 }
 
-static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
+pub static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
 
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(future)

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use drover_api::{ErrorCode, Role, Timestamp, names};
+use drover_api::{ErrorCode, Image, Role, Timestamp, names};
 use drover_embedded::{files, process::free_port};
-use drover_provider::{ClusterRef, Endpoint, Error, LaunchRequest, Vm, VmState};
+use drover_provider::{Architecture, ClusterRef, Endpoint, Error, LaunchRequest, Offer, Vm, VmState};
 use futures::{FutureExt, future::join_all};
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +56,12 @@ impl Estate {
 
     pub fn vms(&self, wanted: impl Fn(&Vm) -> bool) -> Vec<Vm> {
         self.stored.sandboxes.iter().map(|sandbox| sandbox.vm.clone()).filter(wanted).collect()
+    }
+
+    pub fn boot_log(&self, id: &str) -> Option<String> {
+        let sandbox = self.stored.sandboxes.iter().find(|sandbox| sandbox.vm.provider_id == id)?;
+        let log = std::fs::read(sandbox.directory(&self.places).join("upper/var/log/drover-boot.log")).ok()?;
+        Some(String::from_utf8_lossy(&log).into())
     }
 
     fn in_state(&self, state: VmState) -> impl Iterator<Item = &Sandbox> {
@@ -116,7 +122,7 @@ impl Estate {
                 zone: request.placement.zone.clone(),
                 image_id: IMAGE.into(),
                 launched_at: Timestamp::now(),
-                tags: request.tags.clone(),
+                tags: request.vm.tags.clone(),
             };
             Sandbox { vm, role: request.role, slot, pods }
         };
@@ -160,24 +166,29 @@ fn all(steps: impl Iterator<Item = impl Future<Output = Result<()>>>) -> impl Fu
     join_all(steps).map(Result::from_iter)
 }
 
-fn check(request: &LaunchRequest) -> Result<(), Error> {
-    if let Some(image) = request
-        .image
-        .as_ref()
-        .and_then(|image| image.id.as_ref().or(image.name.as_ref()))
-        .filter(|image| *image != IMAGE)
+pub fn offer(vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer, Error> {
+    if let Some(image) =
+        image.and_then(|image| image.id.as_ref().or(image.name.as_ref())).filter(|image| *image != IMAGE)
     {
         return Err(Error::new(
             ErrorCode::InvalidImage,
             format!("vm.image: provider local has no image {image:?}; use {IMAGE}, or leave it out"),
         ));
     }
-    if let Some(vm_type) = request.placement.vm_type.as_ref().filter(|vm_type| *vm_type != VM_TYPE) {
+    if let Some(vm_type) = vm_type.filter(|vm_type| *vm_type != VM_TYPE) {
         return Err(Error::invalid(format!(
             "vm.types: provider local has no type {vm_type:?}; use {VM_TYPE}, or leave it out"
         )));
     }
-    if request.disk_gib.is_some() {
+    let architecture = if cfg!(target_arch = "aarch64") { Architecture::Arm64 } else { Architecture::Amd64 };
+    Ok(Offer { vm_type: VM_TYPE.into(), architecture, image_id: IMAGE.into() })
+}
+
+fn check(request: &LaunchRequest) -> Result<(), Error> {
+    if request.vm.aws.is_some() || request.vm.gce.is_some() {
+        return Err(Error::invalid("vm.aws and vm.gce are not for provider local; leave them out"));
+    }
+    if request.vm.disk_gib.is_some() {
         return Err(Error::invalid("vm.diskGiB: the nodes of provider local share this host's disk; leave it out"));
     }
     if request.placement.spot {

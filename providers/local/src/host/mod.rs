@@ -19,9 +19,11 @@ use std::{
 use anyhow::Context;
 use async_trait::async_trait;
 use axum::{Json, http::StatusCode, routing::post};
-use drover_api::SignedDuration;
+use drover_api::{Image, SignedDuration};
 use drover_embedded::process::Identity;
-use drover_provider::{ClusterRef, Error, Infrastructure, LaunchRequest, Provider, Result, TagChange, Vm, VmState};
+use drover_provider::{
+    ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Provider, Result, TagChange, Vm, VmState,
+};
 use estate::Estate;
 use fabric::Fabric;
 use tokio::{
@@ -178,6 +180,14 @@ impl Provider for Host {
             Some(estate) => estate.reboot(ids).await.map_err(Error::unavailable),
             None => Ok(()),
         }
+    }
+
+    async fn offer(&self, _: &ClusterRef, vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer> {
+        estate::offer(vm_type, image)
+    }
+
+    async fn console(&self, cluster: &ClusterRef, id: &str) -> Result<String> {
+        Ok(self.estates().await?.get(&cluster.id).and_then(|estate| estate.boot_log(id)).unwrap_or_default())
     }
 
     async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {

@@ -18,7 +18,7 @@ use crate::oci::Images;
 pub const PORT: u16 = 5000;
 
 pub fn router(places: &Places) -> Router {
-    let stores = vec![Images::in_cache(&places.cache)];
+    let stores = vec![Images::in_state(&places.state), Images::in_cache(&places.cache)];
     Router::new().route("/v2/{*path}", get(serve)).with_state(Arc::new(stores))
 }
 

@@ -56,7 +56,7 @@ impl Sandbox {
         self.vm.state != VmState::Terminated
     }
 
-    fn directory(&self, places: &Places) -> PathBuf {
+    pub fn directory(&self, places: &Places) -> PathBuf {
         places.state.join("nodes").join(self.name())
     }
 

@@ -1,0 +1,93 @@
+//! Applies the user's own manifests to a cluster.
+
+use drover_api::{Addon, Cluster, keys, names};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DynamicObject, Patch, PatchParams},
+    core::GroupVersionKind,
+    discovery::{Scope, pinned_kind},
+};
+
+use crate::{
+    context::Context,
+    runtime::{Error, Result, api, api_opt},
+};
+
+/// Each manifest with the name of its source, in the order in which they are applied.
+pub struct Manifests(Vec<(String, String)>);
+
+impl Manifests {
+    pub async fn read(cx: &Context, cluster: &Cluster) -> Result<Self> {
+        let (namespace, mut found) = (cluster.namespace().unwrap_or_default(), Vec::new());
+        for addon in &cluster.spec.addons {
+            let (source, values): (_, Option<Vec<_>>) = match addon {
+                Addon::ConfigMapRef(named) => {
+                    let map =
+                        api_opt(Api::<ConfigMap>::namespaced(cx.client.clone(), &namespace).get(&named.name)).await?;
+                    (format!("ConfigMap {}", named.name), map.map(|map| map.data.into_iter().flatten().collect()))
+                }
+                Addon::SecretRef(named) => {
+                    let secret = api_opt(cx.secrets(&namespace).get(&named.name)).await?;
+                    (
+                        format!("Secret {}", named.name),
+                        secret.map(|secret| super::secrets::text_of(secret).into_iter().collect()),
+                    )
+                }
+            };
+            let values = values.ok_or_else(|| {
+                Error::Invalid(format!("{source} does not exist; create it, or remove it from spec.addons"))
+            })?;
+            found.extend(values.into_iter().map(|(key, text)| (format!("{source}, key {key}"), text)));
+        }
+        Ok(Self(found))
+    }
+
+    /// `None` if there are none. The cluster's id keeps the digest of a short Secret from being guessed.
+    pub fn digest(&self, cluster_id: &str) -> Option<String> {
+        let parts: Vec<_> = [cluster_id].into_iter().chain(self.0.iter().map(|(_, text)| text.as_str())).collect();
+        (!self.0.is_empty()).then(|| names::digest(&parts, 16))
+    }
+
+    /// Tries every object, since a later one may be what an earlier one is waiting for.
+    pub async fn apply(&self, workload: &Client) -> Result<()> {
+        let mut first_failure = None;
+        for (source, text) in &self.0 {
+            // The messages of the parser and of the API server could quote a Secret.
+            let discreet = |error: &dyn std::fmt::Display| {
+                if source.starts_with("Secret") { "check it with kubectl apply".into() } else { error.to_string() }
+            };
+            let objects = serde_saphyr::from_multiple::<Option<DynamicObject>>(text);
+            for object in objects
+                .map_err(|error| Error::Invalid(format!("{source} does not hold manifests: {}", discreet(&error))))?
+                .into_iter()
+                .flatten()
+            {
+                if let Err(error) = apply(workload, &object).await {
+                    let kind = object.types.as_ref().map(|types| types.kind.as_str()).unwrap_or_default();
+                    first_failure.get_or_insert(Error::Invalid(format!(
+                        "{source}: cannot apply {kind} {}: {}",
+                        object.name_any(),
+                        discreet(&error)
+                    )));
+                }
+            }
+        }
+        first_failure.map_or(Ok(()), Err)
+    }
+}
+
+async fn apply(workload: &Client, object: &DynamicObject) -> Result<()> {
+    let kind = object.types.clone().and_then(|types| GroupVersionKind::try_from(types).ok());
+    let kind = kind.ok_or_else(|| Error::Invalid("it has no apiVersion and kind".into()))?;
+    let (resource, capabilities) = api(pinned_kind(workload, &kind)).await?;
+    let objects: Api<DynamicObject> = match capabilities.scope {
+        Scope::Namespaced => {
+            Api::namespaced_with(workload.clone(), object.metadata.namespace.as_deref().unwrap_or("default"), &resource)
+        }
+        Scope::Cluster => Api::all_with(workload.clone(), &resource),
+    };
+    api(objects.patch(&object.name_any(), &PatchParams::apply(keys::MANAGER).force(), &Patch::Apply(object)))
+        .await
+        .map(drop)
+}

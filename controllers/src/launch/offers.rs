@@ -1,0 +1,77 @@
+//! Asks the provider which type and image a launch gets, and pins the image on the Machines' set.
+
+use std::collections::{BTreeMap, HashMap};
+
+use drover_api::{Cluster, Image, Machine, MachineSet, keys, to_json};
+use drover_provider::{Architecture, Offer};
+use serde_json::json;
+
+use crate::{
+    context::Context,
+    runtime::{Result, cloud},
+    site::{Cloud, Site},
+    wiring,
+};
+
+/// What the provider last answered, by type and image. A relist asks again.
+pub type Offers = HashMap<(Option<String>, Option<Image>), Offer>;
+
+pub type Pins = BTreeMap<Architecture, String>;
+
+pub fn pins(set: &MachineSet) -> Pins {
+    keys::annotation(&set.metadata, keys::IMAGES).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+}
+
+/// The offer for a launch that `machine` leads, with the image that its set has pinned.
+pub async fn pinned(
+    cx: &Context,
+    cluster: &Cluster,
+    site: &Site,
+    machine: &Machine,
+    vm_type: Option<String>,
+) -> Result<Offer> {
+    let image = &machine.spec.config.vm.image;
+    let set = || {
+        wiring::owner(&machine.metadata)
+            .and_then(|set| cx.sets.get(&set))
+            .filter(|set| set.spec.pool.template.spec.vm.image == *image)
+    };
+    let ask = async |image: Option<Image>, afresh: bool| {
+        let key = (vm_type.clone(), image);
+        if let Some(known) = site.offers.lock().get(&key).filter(|_| !afresh) {
+            return Ok(known.clone());
+        }
+        let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
+        let offer = cloud(provider.offer(&cluster, key.0.as_deref(), key.1.as_ref())).await?;
+        site.offers.lock().insert(key, offer.clone());
+        Ok::<_, drover_provider::Error>(offer)
+    };
+    if image.as_ref().is_some_and(|image| image.id.is_some()) {
+        return Ok(ask(image.clone(), false).await?);
+    }
+    // Launches in several zones must agree on one pin.
+    let _turn = site.pinning.lock().await;
+    let mut pins = set().as_deref().map(pins).unwrap_or_default();
+    // A pin holds even if its name no longer finds any image.
+    if let Some(id) = pins.values().next() {
+        let offer = ask(Some(Image { id: Some(id.clone()), ..Image::default() }), false).await?;
+        if let Some(id) = pins.get(&offer.architecture) {
+            return Ok(Offer { image_id: id.clone(), ..offer });
+        }
+    }
+    let offer = ask(image.clone(), true).await?;
+    if let Some(set) = set() {
+        pins.insert(offer.architecture, offer.image_id.clone());
+        cx.sets
+            .patch(&set.metadata, json!({"metadata": {"annotations": {keys::IMAGES: to_json(&pins).to_string()}}}))
+            .await?;
+    }
+    Ok(offer)
+}
+
+/// The image that the set's name now finds, if that is not the pinned one. The outer `None` means that nobody has asked.
+pub fn newer_image(site: &Site, set: &MachineSet) -> Option<Option<String>> {
+    let vm = &set.spec.pool.template.spec.vm;
+    let offer = site.offers.lock().get(&(vm.types.first().cloned(), vm.image.clone()))?.clone();
+    Some(pins(set).get(&offer.architecture).filter(|pin| **pin != offer.image_id).map(|_| offer.image_id))
+}

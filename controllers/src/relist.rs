@@ -1,0 +1,198 @@
+//! Refreshes what the provider offers, and compares its VMs with the Machines.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+};
+
+use drover_api::{Cluster, Machine, RelistBehavior, RelistStatus, SignedDuration, Span, Timestamp, keys, names};
+use drover_provider::{Vm, VmState};
+use kube::{
+    Api,
+    api::{ApiResource, DynamicObject, ListParams},
+};
+
+use crate::{
+    context::{Context, group},
+    runtime::{Backoff, Key, Next, Pace, Result, api, cloud},
+    site::{Cloud, Site},
+    vms::{self, Want},
+    wiring,
+    workload::Node,
+};
+
+/// A younger VM may belong to a manager that is in the middle of a move.
+const GRACE: SignedDuration = SignedDuration::from_hours(1);
+const MOST_NAMED: usize = 20;
+
+#[derive(Default)]
+pub struct Memory {
+    last: Option<Timestamp>,
+    retry: Backoff,
+    /// The cluster controller stores it.
+    pub result: Option<RelistStatus>,
+}
+
+/// What live reads showed of the VMs' possible owners.
+#[derive(Default)]
+struct Owners {
+    launches: HashSet<String>,
+    machines: HashSet<String>,
+    /// `None` if the cluster cannot be asked.
+    nodes: Option<HashSet<String>>,
+}
+
+#[derive(Debug, PartialEq)]
+enum Fate {
+    Owned,
+    Report,
+    End,
+}
+
+fn judge(vm: &Vm, owners: &Owners, prune: bool, now: Timestamp) -> Fate {
+    let identity = names::vm_identity(&vm.provider_id).unwrap_or_default();
+    let is_no_node = owners.nodes.as_ref().is_some_and(|nodes| !nodes.contains(&identity));
+    match () {
+        () if owners.launches.contains(&vm.launch) || owners.machines.contains(&identity) => Fate::Owned,
+        () if prune || (is_no_node && now > vm.launched_at + GRACE) => Fate::End,
+        () => Fate::Report,
+    }
+}
+
+pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
+    let is_active = |cluster: &Cluster| {
+        !cluster.is_paused() && cluster.metadata.deletion_timestamp.is_none() && cluster.record().provisioned
+    };
+    let Some((cluster, site)) = cx.cluster(&key).filter(|(cluster, _)| is_active(cluster)) else {
+        return Ok(Next::default());
+    };
+    let (settings, now) = (&cluster.spec.relist, Timestamp::now());
+    let period = settings.duration.unwrap_or(Span::minutes(15)).0.max(SignedDuration::from_secs(1));
+    let (is_requested, due) = {
+        let mut memory = site.relist.lock();
+        let answered = memory.result.as_ref().map_or(cluster.record().relisted, |result| result.requests);
+        // Clusters that started together must not all relist together.
+        let last = *memory.last.get_or_insert_with(|| now - period.mul_f64(rand::random_range(0.0..0.25)));
+        let timed = (settings.behavior == RelistBehavior::Duration).then(|| last + period);
+        (
+            settings.requests > answered,
+            if settings.requests > answered { Some(now) } else { timed }.map(|due| due.max(memory.retry.until)),
+        )
+    };
+    if due.is_none_or(|due| due > now) {
+        return Ok(Next::at(due));
+    }
+    let found = relist(&cx, &cluster, &site, is_requested && settings.prune_request == Some(settings.requests)).await;
+    let mut memory = site.relist.lock();
+    let before = memory.result.clone().or_else(|| cluster.status.as_ref()?.relist.clone()).unwrap_or_default();
+    memory.result = Some(match found {
+        Ok(mut strays) => {
+            (memory.last, memory.retry) = (Some(now), Backoff::default());
+            let stray_count = strays.len() as u32;
+            strays.truncate(MOST_NAMED);
+            RelistStatus { requests: settings.requests, stray_count, strays, error: None }
+        }
+        Err(error) => {
+            tracing::warn!(%error, "the relist failed");
+            memory.retry.fail(now, Pace::millis(1_000, 900_000));
+            // A cloud words the same error anew each time.
+            RelistStatus {
+                requests: before.requests.max(cluster.record().relisted),
+                error: before.error.clone().or(Some(error.to_string())),
+                ..before
+            }
+        }
+    });
+    drop(memory);
+    cx.queues.cluster.wake(&key);
+    wiring::wake_pools(&cx, &key);
+    Ok(Next::now())
+}
+
+/// Returns the strays that it leaves running.
+async fn relist(cx: &Context, cluster: &Cluster, site: &Site, prune: bool) -> Result<Vec<String>> {
+    let Cloud { provider, cluster: reference } = Cloud::of(cx, cluster, site).await?;
+    site.cluster.lock().refresh();
+    let sets = cx.sets.all_in(&group::cluster(&site.key));
+    let in_use = sets.iter().filter(|set| set.spec.pool.replicas > Some(0)).map(|set| &set.spec.pool.template.spec.vm);
+    let mut offers = crate::launch::Offers::new();
+    for (vm_type, image) in in_use.map(|vm| (vm.types.first().cloned(), vm.image.clone())).collect::<BTreeSet<_>>() {
+        // A name that no longer finds an image is the next launch's to report.
+        let offer = cloud(provider.offer(&reference, vm_type.as_deref(), image.as_ref())).await;
+        offers.extend(offer.ok().map(|offer| ((vm_type, image), offer)));
+    }
+    *site.offers.lock() = offers;
+
+    let mut suspects = cloud(provider.list(&reference, None)).await?;
+    let has_machine =
+        |vm: &Vm| cx.machines.has_any(&group::vm(&site.key, &names::vm_identity(&vm.provider_id).unwrap_or_default()));
+    suspects.retain(|vm| matches!(vm.state, VmState::Running | VmState::Stopped) && !has_machine(vm));
+    if suspects.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (owners, now) = (read_owners(cx, site).await?, Timestamp::now());
+    for vm in suspects.iter().filter(|vm| judge(vm, &owners, prune, now) == Fate::End) {
+        tracing::warn!(vm = vm.provider_id, "ending a VM that has no Machine");
+        vms::ask(cx, site, &vm.provider_id, Want::Terminate, vm.launched_at);
+    }
+    let strays = suspects.into_iter().filter(|vm| judge(vm, &owners, prune, now) == Fate::Report);
+    Ok(strays.map(|vm| vm.provider_id).collect::<BTreeSet<_>>().into_iter().collect())
+}
+
+/// Launches are read before Machines, since a VM passes from the one to the other.
+async fn read_owners(cx: &Context, site: &Site) -> Result<Owners> {
+    let launches =
+        api(cx.secrets(site.key.namespace()).list_metadata(&ListParams::default().labels(keys::LAUNCH_LABEL))).await?;
+    // Untyped, so that a Machine that cannot be decoded still keeps its VM.
+    let machines = Api::<DynamicObject>::namespaced_with(
+        cx.client.clone(),
+        site.key.namespace(),
+        &ApiResource::erase::<Machine>(&()),
+    );
+    let machines =
+        api(machines.list(&ListParams::default().fields(&format!("spec.clusterName={}", site.key.name())))).await?;
+    let nodes = match site.link().workload() {
+        Some(workload) => Some(api(Api::<Node>::all(workload.client.clone()).list(&ListParams::default())).await?),
+        None => None,
+    };
+    Ok(Owners {
+        launches: launches
+            .iter()
+            .filter_map(|launch| keys::label(&launch.metadata, keys::LAUNCH_LABEL))
+            .map(String::from)
+            .collect(),
+        machines: machines
+            .iter()
+            .filter_map(|machine| names::vm_identity(machine.data["spec"]["providerID"].as_str()?))
+            .collect(),
+        nodes: nodes.map(|nodes| nodes.into_iter().filter_map(|node| node.identity).collect()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_old_vm_that_is_known_to_be_nobodys_is_ended() {
+        let vm = serde_json::json!({"providerID": "sim://a", "state": "Running", "launch": "l", "type": "", "imageID": "", "launchedAt": Timestamp::UNIX_EPOCH, "tags": {}});
+        let (vm, it) = (serde_json::from_value(vm).unwrap(), || HashSet::from(["sim://a".to_owned()]));
+        let nobody = || Owners { nodes: Some(HashSet::new()), ..Owners::default() };
+        let cases = [
+            (nobody(), 61, false, Fate::End),
+            (nobody(), 59, false, Fate::Report),
+            (nobody(), 1, true, Fate::End),
+            (Owners { nodes: None, ..nobody() }, 61, false, Fate::Report),
+            (Owners { nodes: Some(it()), ..nobody() }, 61, false, Fate::Report),
+            (Owners { machines: it(), ..nobody() }, 61, true, Fate::Owned),
+            (Owners { launches: ["l".into()].into(), ..nobody() }, 61, true, Fate::Owned),
+        ];
+        for (index, (owners, minutes, prune, wanted)) in cases.into_iter().enumerate() {
+            assert_eq!(
+                judge(&vm, &owners, prune, Timestamp::UNIX_EPOCH + SignedDuration::from_mins(minutes)),
+                wanted,
+                "case {index}"
+            );
+        }
+    }
+}

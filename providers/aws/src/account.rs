@@ -1,0 +1,134 @@
+//! Signs in to an account, and paces the calls to it.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use aws_config::{
+    BehaviorVersion, Region, SdkConfig, retry::RetryConfig, sts::AssumeRoleProvider, timeout::TimeoutConfig,
+};
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
+use drover_api::{AwsCluster, Credentials, names};
+use drover_provider::{Error, Provider, Result, SecretData, causes, limit::Limit};
+use parking_lot::Mutex;
+
+use crate::{error::typed, groups::Groups, network::Network};
+
+/// Hands out one client for each set of credentials and region.
+pub struct Aws {
+    /// In place of the environment's `AWS_ENDPOINT_URL`.
+    endpoint: Option<String>,
+    accounts: Mutex<HashMap<String, Arc<Account>>>,
+}
+
+pub struct Account {
+    pub id: String,
+    pub ec2: aws_sdk_ec2::Client,
+    pub elb: aws_sdk_elasticloadbalancingv2::Client,
+    pub reads: Pacer,
+    pub writes: Pacer,
+    pub launches: Pacer,
+    /// By cluster id: where its VMs go.
+    pub placements: Mutex<HashMap<String, Arc<(Network, Groups)>>>,
+    /// By image id: its root device and the least size of that, in GiB.
+    pub roots: Mutex<HashMap<String, (String, i32)>>,
+}
+
+pub struct Pacer(Arc<Limit>);
+
+impl Pacer {
+    pub async fn call<T, E, R>(&self, call: impl Future<Output = Result<T, SdkError<E, R>>>) -> Result<T>
+    where
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+        R: std::fmt::Debug + 'static,
+    {
+        // The SDK's futures are too large for the stack.
+        let call = Box::pin(call);
+        self.0.call(async { call.await.map_err(typed) }).await
+    }
+}
+
+impl Aws {
+    pub fn new(endpoint: Option<String>) -> Self {
+        Self { endpoint, accounts: Mutex::default() }
+    }
+
+    pub async fn connect(
+        &self,
+        settings: &AwsCluster,
+        credentials: Option<&Credentials>,
+        secret: &SecretData,
+    ) -> Result<Arc<dyn Provider>> {
+        let identity = format!("{} {credentials:?}", settings.region);
+        let key = names::digest(
+            &[identity.as_str()].into_iter().chain(secret.0.values().map(String::as_str)).collect::<Vec<_>>(),
+            32,
+        );
+        if let Some(known) = self.accounts.lock().get(&key) {
+            return Ok(known.clone());
+        }
+        let config = self.configure(&settings.region, credentials, secret).await?;
+        let caller = aws_sdk_sts::Client::new(&config).get_caller_identity().send().await.map_err(typed)?;
+        let id = caller.account.unwrap_or_default();
+        // A little under EC2's own buckets, which every client of the account shares.
+        let pacer =
+            |kind, burst, rate| Pacer(Limit::shared(format!("aws {id} {} {kind}", settings.region), burst, rate));
+        let account = Arc::new(Account {
+            ec2: aws_sdk_ec2::Client::new(&config),
+            elb: aws_sdk_elasticloadbalancingv2::Client::new(&config),
+            reads: pacer("reads", 40, 10),
+            writes: pacer("writes", 40, 4),
+            launches: pacer("launches", 4, 2),
+            placements: Mutex::default(),
+            roots: Mutex::default(),
+            id,
+        });
+        let mut accounts = self.accounts.lock();
+        // Those of credentials that have been rotated away.
+        accounts.retain(|_, known| Arc::strong_count(known) > 1);
+        accounts.insert(key, account.clone());
+        Ok(account)
+    }
+
+    async fn configure(
+        &self,
+        region: &str,
+        credentials: Option<&Credentials>,
+        secret: &SecretData,
+    ) -> Result<SdkConfig> {
+        let timeouts = TimeoutConfig::builder().operation_timeout(Duration::from_secs(90)).build();
+        // The controllers retry, with backoff and a stored key.
+        let mut loader = aws_config::defaults(BehaviorVersion::latest())
+            .region(Region::new(region.to_owned()))
+            .retry_config(RetryConfig::disabled())
+            .timeout_config(timeouts);
+        if let Some(endpoint) = &self.endpoint {
+            loader = loader.endpoint_url(endpoint);
+        }
+        if let Some(Credentials::SecretRef(named)) = credentials {
+            let value = |key| {
+                secret
+                    .value(key)
+                    .ok_or_else(|| Error::unauthorized(format!("Secret {} has no key {key}; add it", named.name)))
+            };
+            let token = secret.value("AWS_SESSION_TOKEN").map(String::from);
+            loader = loader.credentials_provider(aws_credential_types::Credentials::from_keys(
+                value("AWS_ACCESS_KEY_ID")?,
+                value("AWS_SECRET_ACCESS_KEY")?,
+                token,
+            ));
+        }
+        let mut config = loader.load().await;
+        if let Some(Credentials::AssumeRole { arn, external_id }) = credentials {
+            let role = AssumeRoleProvider::builder(arn).session_name("drover").configure(&config);
+            let role = external_id.iter().fold(role, |role, id| role.external_id(id)).build().await;
+            config = config.into_builder().credentials_provider(SharedCredentialsProvider::new(role)).build();
+        }
+        if let Some(provider) = config.credentials_provider() {
+            let cure = "sign in (as with `aws sso login`), or set spec.credentials";
+            provider.provide_credentials().await.map_err(|error| {
+                Error::unauthorized(format!("there are no AWS credentials ({}); {cure}", causes(&error)))
+            })?;
+        }
+        Ok(config)
+    }
+}

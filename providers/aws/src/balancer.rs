@@ -1,0 +1,188 @@
+//! The network load balancers in front of a cluster's API servers.
+
+use aws_sdk_elasticloadbalancingv2::types::{
+    Action, ActionTypeEnum, LoadBalancer, LoadBalancerAttribute, LoadBalancerSchemeEnum, LoadBalancerStateEnum,
+    LoadBalancerTypeEnum, ProtocolEnum, Tag, TargetDescription, TargetGroupAttribute, TargetHealthStateEnum,
+    TargetTypeEnum,
+};
+use drover_api::Access;
+use drover_provider::{
+    Error, Result,
+    firewall::{API_PORT, balancers},
+};
+
+use crate::{
+    Scope,
+    error::tolerating,
+    groups::{Groups, Purpose},
+    instances::instance_id,
+    network::Network,
+};
+
+impl Scope<'_> {
+    /// Of the balancer and of its target group. It has exactly the 32 characters that are allowed.
+    fn balancer_name(&self, access: Access) -> String {
+        format!("drover{}-{}", if access == Access::Public { "p" } else { "i" }, self.cluster.id)
+    }
+
+    fn balancer_tags(&self, access: Access) -> Vec<Tag> {
+        let own = self.own_tags(self.balancer_name(access), false);
+        own.into_iter().map(|(key, value)| Tag::builder().key(key).value(value).build()).collect()
+    }
+
+    async fn find_balancer(&self, access: Access) -> Result<Option<LoadBalancer>> {
+        let describe = self.account.elb.describe_load_balancers().names(self.balancer_name(access));
+        let found =
+            self.account.reads.call(async { tolerating(&["LoadBalancerNotFound"], describe.send().await) }).await?;
+        Ok(found.and_then(|found| found.load_balancers?.pop()))
+    }
+
+    async fn find_target_group(&self, access: Access) -> Result<Option<String>> {
+        let describe = self.account.elb.describe_target_groups().names(self.balancer_name(access));
+        let found =
+            self.account.reads.call(async { tolerating(&["TargetGroupNotFound"], describe.send().await) }).await?;
+        Ok(found.and_then(|found| found.target_groups?.pop()?.target_group_arn))
+    }
+
+    /// Returns their host names, once they all serve.
+    pub async fn ensure_balancers(&self, network: &Network, groups: &Groups) -> Result<Vec<String>> {
+        let mut hosts = Vec::new();
+        for &access in balancers(&self.cluster.spec) {
+            let balancer = match self.find_balancer(access).await? {
+                Some(balancer) => Some(balancer),
+                None => self.create_balancer(access, network, groups).await?,
+            };
+            let LoadBalancer { load_balancer_arn, dns_name, state, .. } =
+                balancer.ok_or_else(|| Error::unavailable("a new load balancer is not listed yet"))?;
+            self.ensure_listener(access, &load_balancer_arn.unwrap_or_default(), network).await?;
+            hosts.push(
+                dns_name.filter(|_| state.and_then(|state| state.code) != Some(LoadBalancerStateEnum::Provisioning)),
+            );
+        }
+        hosts
+            .into_iter()
+            .collect::<Option<_>>()
+            .ok_or_else(|| Error::unavailable("waiting for the load balancers, which take about three minutes"))
+    }
+
+    async fn create_balancer(
+        &self,
+        access: Access,
+        network: &Network,
+        groups: &Groups,
+    ) -> Result<Option<LoadBalancer>> {
+        let one_a_zone = || network.subnets.values().filter_map(|ids| ids.first().cloned()).collect();
+        let (scheme, subnets) = match (access, &self.settings.load_balancer_subnets) {
+            (Access::Public, named) if !named.is_empty() => (LoadBalancerSchemeEnum::InternetFacing, named.clone()),
+            (Access::Public, _) => (LoadBalancerSchemeEnum::InternetFacing, one_a_zone()),
+            (Access::Internal, _) => (LoadBalancerSchemeEnum::Internal, one_a_zone()),
+        };
+        let create = (self.account.elb.create_load_balancer().name(self.balancer_name(access)))
+            .r#type(LoadBalancerTypeEnum::Network)
+            .scheme(scheme)
+            .set_subnets(Some(subnets))
+            .security_groups(&groups[&Purpose::Balancer])
+            .set_tags(Some(self.balancer_tags(access)));
+        Ok(self.account.writes.call(create.send()).await?.load_balancers.and_then(|mut made| made.pop()))
+    }
+
+    /// The listener comes last, so where there is one, all the rest has been done.
+    async fn ensure_listener(&self, access: Access, balancer: &str, network: &Network) -> Result<()> {
+        let (elb, writes) = (&self.account.elb, &self.account.writes);
+        if !self
+            .account
+            .reads
+            .call(elb.describe_listeners().load_balancer_arn(balancer).send())
+            .await?
+            .listeners()
+            .is_empty()
+        {
+            return Ok(());
+        }
+        let create = (elb.create_target_group().name(self.balancer_name(access)).vpc_id(&network.vpc))
+            .protocol(ProtocolEnum::Tcp)
+            .port(API_PORT.into())
+            .target_type(TargetTypeEnum::Instance)
+            .health_check_protocol(ProtocolEnum::Https)
+            .health_check_path("/readyz")
+            .health_check_interval_seconds(10)
+            .health_check_timeout_seconds(5)
+            .healthy_threshold_count(2)
+            .unhealthy_threshold_count(2)
+            .set_tags(Some(self.balancer_tags(access)));
+        let targets = match self.find_target_group(access).await? {
+            Some(targets) => Some(targets),
+            None => writes.call(create.send()).await?.target_groups.and_then(|mut made| made.pop()?.target_group_arn),
+        };
+        // With the client's address kept, a node that is routed to itself gets no answer.
+        let attributes = [("preserve_client_ip.enabled", "false"), ("deregistration_delay.timeout_seconds", "30")];
+        let attributes = attributes.map(|(key, value)| TargetGroupAttribute::builder().key(key).value(value).build());
+        writes
+            .call(
+                elb.modify_target_group_attributes()
+                    .set_target_group_arn(targets.clone())
+                    .set_attributes(Some(attributes.into()))
+                    .send(),
+            )
+            .await?;
+        // Most zones have no control plane node.
+        let across_zones =
+            LoadBalancerAttribute::builder().key("load_balancing.cross_zone.enabled").value("true").build();
+        writes
+            .call(elb.modify_load_balancer_attributes().load_balancer_arn(balancer).attributes(across_zones).send())
+            .await?;
+        let forward = Action::builder().r#type(ActionTypeEnum::Forward).set_target_group_arn(targets).build();
+        let listener = elb
+            .create_listener()
+            .load_balancer_arn(balancer)
+            .protocol(ProtocolEnum::Tcp)
+            .port(API_PORT.into())
+            .default_actions(forward);
+        writes.call(listener.send()).await.map(drop)
+    }
+
+    pub async fn set_targets(&self, ids: &[String]) -> Result<()> {
+        let (elb, writes) = (&self.account.elb, &self.account.writes);
+        let wanted: Vec<_> = ids.iter().filter_map(|id| instance_id(id)).collect();
+        let described = |ids: Vec<&str>| {
+            Some(ids.into_iter().map(|id| TargetDescription::builder().id(id).build()).collect::<Vec<_>>())
+                .filter(|ids| !ids.is_empty())
+        };
+        for &access in balancers(&self.cluster.spec) {
+            let group = self
+                .find_target_group(access)
+                .await?
+                .ok_or_else(|| Error::unavailable("the load balancer has no target group"))?;
+            let health = self.account.reads.call(elb.describe_target_health().target_group_arn(&group).send()).await?;
+            let staying = health.target_health_descriptions().iter().filter(|target| {
+                target.target_health().and_then(|health| health.state()) != Some(&TargetHealthStateEnum::Draining)
+            });
+            let has: Vec<_> = staying.filter_map(|target| target.target()?.id()).collect();
+            if let Some(stale) = described(has.iter().copied().filter(|id| !wanted.contains(id)).collect()) {
+                writes.call(elb.deregister_targets().target_group_arn(&group).set_targets(Some(stale)).send()).await?;
+            }
+            // One at a time, since a VM that is not running fails the whole call.
+            for missing in wanted.iter().filter(|id| !has.contains(id)) {
+                writes
+                    .call(elb.register_targets().target_group_arn(&group).set_targets(described(vec![missing])).send())
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn delete_balancers(&self) -> Result<()> {
+        let (elb, writes) = (&self.account.elb, &self.account.writes);
+        for &access in balancers(&self.cluster.spec) {
+            if let Some(balancer) = self.find_balancer(access).await? {
+                writes
+                    .call(elb.delete_load_balancer().set_load_balancer_arn(balancer.load_balancer_arn).send())
+                    .await?;
+            }
+            if let Some(group) = self.find_target_group(access).await? {
+                writes.call(elb.delete_target_group().target_group_arn(group).send()).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! The passthrough load balancers in front of a cluster's API servers.
+//!
+//! ```text
+//! address ◀─ forwarding rule ─▶ backend service ─▶ one instance group a zone
+//!                                      └─▶ health check
+//! ```
+
+use drover_api::Access;
+use drover_provider::{
+    Result,
+    firewall::{API_PORT, balancers},
+};
+use futures::future::try_join_all;
+use google_cloud_compute_v1::model as gce;
+use serde_json::json;
+
+use crate::{
+    Scope,
+    network::Network,
+    project::{body, last_part},
+};
+
+const SHARED: &str = "api";
+
+impl Scope<'_> {
+    fn balancer_name(&self, access: Access) -> String {
+        self.name(if access == Access::Public { "public" } else { "internal" })
+    }
+
+    /// Returns their addresses.
+    pub async fn ensure_balancers(&self, network: &Network, zones: &[String]) -> Result<Vec<String>> {
+        let (api, project, region, name) =
+            (self.api, &self.settings.project, &self.settings.region, &self.name(SHARED));
+        let needed = balancers(&self.cluster.spec);
+        if needed.is_empty() {
+            return Ok(Vec::new());
+        }
+        let probe = json!({"port": API_PORT, "requestPath": "/readyz"});
+        let check: gce::HealthCheck = body(
+            json!({"name": name, "type": "HTTPS", "httpsHealthCheck": probe, "checkIntervalSec": 5, "timeoutSec": 5}),
+        )?;
+        let get = || api.health_checks.get().set_project(project).set_region(region).set_health_check(name).send();
+        let check = api
+            .ensure(
+                project,
+                get,
+                api.health_checks.insert().set_project(project).set_region(region).set_body(check).send(),
+            )
+            .await?;
+        let groups = try_join_all(zones.iter().map(|zone| self.ensure_group(zone, network))).await?;
+        let backends: Vec<_> =
+            groups.iter().map(|group| json!({"group": group.self_link, "balancingMode": "CONNECTION"})).collect();
+        let service = json!({"protocol": "TCP", "healthChecks": [check.self_link], "backends": backends});
+        try_join_all(needed.iter().map(|&access| self.ensure_balancer(access, network, service.clone()))).await
+    }
+
+    async fn ensure_group(&self, zone: &str, network: &Network) -> Result<gce::InstanceGroup> {
+        let (groups, project, name) = (&self.api.groups, &self.settings.project, &self.name(SHARED));
+        let group: gce::InstanceGroup = body(json!({"name": name, "network": network.network}))?;
+        let get = || groups.get().set_project(project).set_zone(zone).set_instance_group(name).send();
+        self.api.ensure(project, get, groups.insert().set_project(project).set_zone(zone).set_body(group).send()).await
+    }
+
+    async fn ensure_balancer(
+        &self,
+        access: Access,
+        network: &Network,
+        mut service: serde_json::Value,
+    ) -> Result<String> {
+        let (api, project, region, name) =
+            (self.api, &self.settings.project, &self.settings.region, &self.balancer_name(access));
+        let scheme = if access == Access::Public { "EXTERNAL" } else { "INTERNAL" };
+        let mut address = json!({"name": name, "addressType": scheme});
+        let mut rule =
+            json!({"name": name, "loadBalancingScheme": scheme, "IPProtocol": "TCP", "ports": [API_PORT.to_string()]});
+        (service["name"], service["loadBalancingScheme"]) = (json!(name), json!(scheme));
+        if access == Access::Internal {
+            (address["subnetwork"], service["network"]) = (json!(network.subnetwork), json!(network.network));
+            (rule["subnetwork"], rule["network"], rule["allowGlobalAccess"]) =
+                (json!(network.subnetwork), json!(network.network), json!(true));
+        }
+
+        let get = || api.addresses.get().set_project(project).set_region(region).set_address(name).send();
+        let insert =
+            api.addresses.insert().set_project(project).set_region(region).set_body(body::<gce::Address>(address)?);
+        let address = api.ensure(project, get, insert.send()).await?.address.unwrap_or_default();
+        let get =
+            || api.backend_services.get().set_project(project).set_region(region).set_backend_service(name).send();
+        let insert = api
+            .backend_services
+            .insert()
+            .set_project(project)
+            .set_region(region)
+            .set_body(body::<gce::BackendService>(service)?);
+        let service = api.ensure(project, get, insert.send()).await?;
+
+        (rule["IPAddress"], rule["backendService"]) = (json!(address), json!(service.self_link));
+        let get =
+            || api.forwarding_rules.get().set_project(project).set_region(region).set_forwarding_rule(name).send();
+        let insert = api
+            .forwarding_rules
+            .insert()
+            .set_project(project)
+            .set_region(region)
+            .set_body(body::<gce::ForwardingRule>(rule)?);
+        api.ensure(project, get, insert.send()).await?;
+        Ok(address)
+    }
+
+    pub async fn set_backends(&self, ids: &[String]) -> Result<()> {
+        if balancers(&self.cluster.spec).is_empty() {
+            return Ok(());
+        }
+        let (groups, project, name) = (&self.api.groups, &self.settings.project, &self.name(SHARED));
+        for zone in &self.zones(false).await? {
+            let wanted: Vec<_> =
+                ids.iter().filter_map(|id| self.locate(id)).filter(|(own, _)| own == zone).map(|(_, vm)| vm).collect();
+            let list = groups
+                .list_instances()
+                .set_project(project)
+                .set_zone(zone)
+                .set_instance_group(name)
+                .set_body(gce::InstanceGroupsListInstancesRequest::new());
+            let members = self.api.call(list.send()).await?.items;
+            let has: Vec<_> = members.iter().filter_map(|member| member.instance.as_deref().map(last_part)).collect();
+            let lacking = |some: &[&str], others: &[&str]| {
+                let links = some
+                    .iter()
+                    .filter(|vm| !others.contains(vm))
+                    .map(|vm| json!({"instance": format!("projects/{project}/zones/{zone}/instances/{vm}")}));
+                Some(links.collect::<Vec<_>>())
+                    .filter(|links| !links.is_empty())
+                    .map(|links| json!({"instances": links}))
+            };
+            if let Some(stale) = lacking(&has, &wanted) {
+                let remove =
+                    groups.remove_instances().set_body(body::<gce::InstanceGroupsRemoveInstancesRequest>(stale)?);
+                self.api
+                    .change(project, remove.set_project(project).set_zone(zone).set_instance_group(name).send())
+                    .await?;
+            }
+            if let Some(missing) = lacking(&wanted, &has) {
+                let add = groups.add_instances().set_body(body::<gce::InstanceGroupsAddInstancesRequest>(missing)?);
+                self.api
+                    .change(project, add.set_project(project).set_zone(zone).set_instance_group(name).send())
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn delete_balancers(&self) -> Result<()> {
+        let (api, project, region, shared) =
+            (self.api, &self.settings.project, &self.settings.region, &self.name(SHARED));
+        let needed = balancers(&self.cluster.spec);
+        if needed.is_empty() {
+            return Ok(());
+        }
+        for name in needed.iter().map(|&access| self.balancer_name(access)) {
+            api.delete(
+                project,
+                api.forwarding_rules.delete().set_project(project).set_region(region).set_forwarding_rule(&name).send(),
+            )
+            .await?;
+            api.delete(
+                project,
+                api.backend_services.delete().set_project(project).set_region(region).set_backend_service(&name).send(),
+            )
+            .await?;
+            api.delete(
+                project,
+                api.addresses.delete().set_project(project).set_region(region).set_address(&name).send(),
+            )
+            .await?;
+        }
+        for zone in self.zones(false).await? {
+            api.delete(
+                project,
+                api.groups.delete().set_project(project).set_zone(zone).set_instance_group(shared).send(),
+            )
+            .await?;
+        }
+        api.delete(
+            project,
+            api.health_checks.delete().set_project(project).set_region(region).set_health_check(shared).send(),
+        )
+        .await
+    }
+}

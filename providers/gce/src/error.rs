@@ -1,0 +1,46 @@
+//! Turns the errors of calls and of operations into what the caller should do.
+
+use drover_provider::{Error, ErrorCode, causes};
+use google_cloud_compute_v1::model::Operation;
+use google_cloud_gax::error::rpc::StatusDetails;
+
+/// Compute's errors carry no gRPC code, so the HTTP status and the reason decide.
+pub fn typed(error: google_cloud_gax::error::Error) -> Error {
+    if error.is_authentication() && !error.is_transient_and_before_rpc() {
+        return Error::unauthorized(format!("cannot sign in to Google Cloud: {}", causes(&error)));
+    }
+    let details = error.status().into_iter().flat_map(|status| &status.details);
+    let reasons: Vec<_> = details
+        .filter_map(|detail| if let StatusDetails::ErrorInfo(info) = detail { Some(&info.reason) } else { None })
+        .collect();
+    let says = |part: &str| reasons.iter().any(|reason| reason.replace('_', "").to_lowercase().contains(part));
+    let code = match error.http_status_code() {
+        Some(429) => ErrorCode::Throttled,
+        Some(403) if says("ratelimitexceeded") => ErrorCode::Throttled,
+        Some(403) if says("quotaexceeded") => ErrorCode::QuotaExceeded,
+        Some(401 | 403) => ErrorCode::Unauthorized,
+        Some(400) if says("resourcenotready") || says("resourceinuse") => ErrorCode::Unavailable,
+        Some(400 | 404 | 413) => ErrorCode::InvalidRequest,
+        _ => ErrorCode::Unavailable,
+    };
+    Error::new(code, error.status().map_or_else(|| causes(&error), |status| status.message.clone()))
+}
+
+/// An operation that is done may still have failed.
+pub fn of_operation(operation: &Operation) -> Option<Error> {
+    let errors = &operation.error.as_ref()?.errors;
+    // This one only says that a bulk insert failed. Another says why.
+    let telling = errors.iter().min_by_key(|error| error.code.as_deref() == Some("VM_MIN_COUNT_NOT_REACHED"))?;
+    let name = telling.code.as_deref().unwrap_or_default();
+    let code = match (name, operation.http_error_status_code) {
+        ("VM_MIN_COUNT_NOT_REACHED", _) => ErrorCode::NoCapacity,
+        _ if name.contains("EXHAUSTED") => ErrorCode::NoCapacity,
+        ("QUOTA_EXCEEDED", _) => ErrorCode::QuotaExceeded,
+        _ if name.contains("RATE_") => ErrorCode::Throttled,
+        ("RESOURCE_NOT_READY" | "RESOURCE_IN_USE_BY_ANOTHER_RESOURCE", _) => ErrorCode::Unavailable,
+        (_, Some(401 | 403)) => ErrorCode::Unauthorized,
+        (_, Some(400 | 404 | 412)) => ErrorCode::InvalidRequest,
+        _ => ErrorCode::Unavailable,
+    };
+    Some(Error::new(code, format!("{name}: {}", telling.message.as_deref().unwrap_or_default())))
+}

@@ -1,0 +1,166 @@
+//! Launches a batch of VMs in one call.
+
+use std::collections::BTreeMap;
+
+use drover_api::{ErrorCode, Role, names};
+use drover_provider::{Error, LaunchRequest, Result, Vm, firewall::Group};
+use google_cloud_compute_v1::model::BulkInsertInstanceResource;
+use serde_json::{Value, json};
+
+use crate::{CLUSTER_LABEL, LAUNCH_LABEL, Scope, error::of_operation, project::body};
+
+const MOST_USER_DATA: usize = 256 * 1024;
+const DISK_GIB: i32 = 40;
+/// A list of instances gives the image only of a disk that it does not include.
+pub const IMAGE_KEY: &str = "drover-image";
+
+impl Scope<'_> {
+    /// The request's id and the VMs' names both follow from the launch's id, so a repeat finds the first call's work.
+    pub async fn launch(&self, request: &LaunchRequest) -> Result<Vec<Vm>> {
+        check(request)?;
+        let (project, zones, vm_type) = (
+            &self.settings.project,
+            self.zones(false).await?,
+            request.placement.vm_type.as_deref().unwrap_or_default(),
+        );
+        let zone = request.placement.zone.as_ref().or(zones.first()).cloned().unwrap_or_default();
+        if !zones.contains(&zone) {
+            return Err(Error::invalid(format!(
+                "failureDomain: {zone} is not a zone of {}; use one of {}",
+                self.settings.region,
+                zones.join(", ")
+            )));
+        }
+        let machine_type = self.machine_type(&zone, vm_type).await?;
+        let machine_type = machine_type
+            .ok_or_else(|| Error::new(ErrorCode::NoCapacity, format!("{zone} does not have the type {vm_type}")))?;
+
+        let names: BTreeMap<_, _> = (0..request.count).map(|index| (self.vm_name(request, index), json!({}))).collect();
+        let properties = self.properties(request, !machine_type.accelerators.is_empty());
+        let bulk = json!({"count": request.count.to_string(), "minCount": "1", "perInstanceProperties": names, "instanceProperties": properties});
+        let digest = names::digest(&[&self.cluster.id, &request.id], 16).into_bytes().try_into().unwrap_or_default();
+        let insert = self
+            .api
+            .instances
+            .bulk_insert()
+            .set_project(project)
+            .set_zone(&zone)
+            .set_body(body::<BulkInsertInstanceResource>(bulk)?);
+        let started = self
+            .api
+            .call_unless(
+                409,
+                insert.set_request_id(uuid::Builder::from_random_bytes(digest).into_uuid().to_string()).send(),
+            )
+            .await?;
+        let done = match started {
+            Some(operation) => Some(self.api.wait(project, operation).await?),
+            None => None,
+        };
+
+        // From here on VMs may exist, so no failure to read them is a refusal.
+        let vms = self.list_in(&zone, Some(&request.id)).await.map_err(|error| Error::unavailable(error.message))?;
+        let statuses = done
+            .iter()
+            .filter_map(|done| done.instances_bulk_insert_operation_metadata.as_ref())
+            .flat_map(|all| all.per_location_status.values());
+        let made: i32 =
+            statuses.map(|status| status.created_vm_count.unwrap_or(0) - status.deleted_vm_count.unwrap_or(0)).sum();
+        let end = done.as_ref().and_then(|done| done.end_time.as_ref()?.parse::<drover_api::Timestamp>().ok());
+        let is_recent = end.is_some_and(|end| drover_api::Timestamp::now().duration_since(end).as_secs() < 60);
+        match done.as_ref().and_then(of_operation) {
+            _ if is_recent && (vms.len() as i32) < made => {
+                Err(Error::unavailable("not all of the new VMs are listed yet"))
+            }
+            _ if !vms.is_empty() => Ok(vms),
+            // A repeat would only return this operation again, so even a passing failure ends the launch.
+            Some(error) if error.code.is_transient() => Err(Error { code: ErrorCode::NoCapacity, ..error }),
+            Some(error) => Err(error),
+            None if is_recent || done.is_none() => Err(Error::unavailable("the new VMs are not listed yet")),
+            None => Err(Error::new(ErrorCode::NoCapacity, "the launch's VMs have all ended")),
+        }
+    }
+
+    /// A name must start with a letter, and cannot hold a dot.
+    fn vm_name(&self, request: &LaunchRequest, index: usize) -> String {
+        let stem = self.cluster.name.replace('.', "-");
+        let stem = if stem.starts_with(|first: char| first.is_ascii_lowercase()) { stem } else { format!("k{stem}") };
+        // A Node's full host name must fit in 64 characters too, so the stem is kept short.
+        names::child(
+            &stem[..stem.len().min(20)],
+            &names::digest(&[&self.cluster.id, &request.id, &index.to_string()], 10),
+        )
+    }
+
+    fn properties(&self, request: &LaunchRequest, comes_with_gpus: bool) -> Value {
+        let own = request.vm.gce.clone().unwrap_or_default();
+        let mut labels = request.vm.tags.clone();
+        labels.extend([(CLUSTER_LABEL.into(), self.cluster.id.clone()), (LAUNCH_LABEL.into(), request.id.clone())]);
+        let groups =
+            [Group::Nodes].into_iter().chain((request.role == Role::ControlPlane).then_some(Group::ControlPlane));
+        let tags: Vec<_> = groups.map(|group| self.network_tag(group)).chain(own.network_tags).collect();
+        let metadata = [
+            ("user-data", request.user_data.0.clone()),
+            (IMAGE_KEY, request.image_id.clone()),
+            ("ssh-keys", own.ssh_keys.join("\n")),
+        ];
+        let metadata: Vec<_> = metadata
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(key, value)| json!({"key": key, "value": value}))
+            .collect();
+        let is_public = self.settings.public_addresses.unwrap_or(self.settings.subnetwork.is_none());
+        let size = request.vm.disk_gib.unwrap_or(DISK_GIB).to_string();
+        let scheduling = match () {
+            () if request.placement.spot => {
+                json!({"provisioningModel": "SPOT", "instanceTerminationAction": "DELETE", "onHostMaintenance": "TERMINATE", "automaticRestart": false})
+            }
+            // A VM with a GPU cannot be moved while it runs.
+            () if comes_with_gpus || own.gpus.is_some() => json!({"onHostMaintenance": "TERMINATE"}),
+            () => Value::Null,
+        };
+        json!({
+            "machineType": request.placement.vm_type,
+            "labels": labels,
+            "tags": {"items": tags},
+            "metadata": {"items": metadata},
+            "scheduling": scheduling,
+            "disks": [{
+                "boot": true,
+                "autoDelete": true,
+                "diskEncryptionKey": own.kms_key_name.map(|name| json!({"kmsKeyName": name})),
+                "initializeParams": {"sourceImage": request.image_id, "diskSizeGb": size, "diskType": own.disk_type},
+            }],
+            "networkInterfaces": [{"subnetwork": self.subnetwork(), "accessConfigs": is_public.then(|| json!([{"type": "ONE_TO_ONE_NAT"}]))}],
+            "serviceAccounts": own.service_account.map(|email| json!([{"email": email, "scopes": ["https://www.googleapis.com/auth/cloud-platform"]}])),
+            "guestAccelerators": own.gpus.map(|gpus| json!([{"acceleratorType": gpus.kind, "acceleratorCount": gpus.count}])),
+        })
+    }
+}
+
+fn check(request: &LaunchRequest) -> Result<()> {
+    if request.vm.aws.is_some() {
+        return Err(Error::invalid("vm.aws: the cluster is on gce; remove it"));
+    }
+    let size = request.user_data.0.len();
+    if size > MOST_USER_DATA {
+        return Err(Error::invalid(format!(
+            "bootstrap: the user data has {size} bytes, and GCE takes {MOST_USER_DATA}; fetch large files in a command"
+        )));
+    }
+    check_labels(&request.vm.tags)
+}
+
+pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
+    let fits =
+        |text: &str| text.len() <= 63 && text.chars().all(|letter| matches!(letter, 'a'..='z' | '0'..='9' | '_' | '-'));
+    match labels
+        .iter()
+        .find(|(key, value)| !(fits(key) && fits(value) && key.starts_with(|first: char| first.is_ascii_lowercase())))
+    {
+        Some((key, value)) => Err(Error::invalid(format!(
+            "vm.tags: {key:?}: {value:?} is not a GCE label; use up to 63 lower-case letters, digits, _ and -, and start the key with a letter"
+        ))),
+        None => Ok(()),
+    }
+}

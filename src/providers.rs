@@ -1,0 +1,131 @@
+//! The providers, and the use of the manager's own identity, that the manager's flags grant.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use async_trait::async_trait;
+use drover_api::{Cluster, Credentials, ProviderChoice};
+use drover_embedded::fetch::Cache;
+use drover_provider::{Connector, Error, Provider, SecretData};
+use drover_provider_local::Local;
+use kube::ResourceExt;
+
+use crate::cli::{ManagerOptions, ProviderName, WrongCall};
+
+#[derive(Default)]
+pub struct Granted {
+    local: Option<Arc<dyn Provider>>,
+    sim: Option<Arc<dyn Provider>>,
+    #[cfg(feature = "aws")]
+    aws: Option<drover_provider_aws::Aws>,
+    #[cfg(feature = "gce")]
+    gce: Option<drover_provider_gce::Gce>,
+    ambient_namespaces: Vec<String>,
+}
+
+/// The clouds that this build has.
+pub fn clouds() -> Vec<ProviderName> {
+    [(ProviderName::Aws, cfg!(feature = "aws")), (ProviderName::Gce, cfg!(feature = "gce"))]
+        .into_iter()
+        .filter_map(|(name, built)| built.then_some(name))
+        .collect()
+}
+
+pub fn require_built(provider: ProviderName) -> Result<()> {
+    if provider.is_cloud() && !clouds().contains(&provider) {
+        bail!(WrongCall(format!(
+            "this drover was built without provider {provider}; build it with `cargo build --release`"
+        )));
+    }
+    Ok(())
+}
+
+impl Granted {
+    pub fn new(options: &ManagerOptions, own_namespace: &str) -> Result<Self> {
+        let ambient_namespaces = options.ambient_namespaces.clone().unwrap_or_else(|| vec![own_namespace.into()]);
+        let mut granted = Self { ambient_namespaces, ..Self::default() };
+        for provider in options.providers.clone().unwrap_or_else(clouds) {
+            require_built(provider)?;
+            match provider {
+                ProviderName::Local => {
+                    granted.local = Some(Arc::new(Local::new(&drover_embedded::home()?, Cache::open()?)?))
+                }
+                ProviderName::Sim if options.sim_endpoint.is_none() => {
+                    bail!(WrongCall("provider sim needs --sim-endpoint URL".into()))
+                }
+                #[cfg(feature = "aws")]
+                ProviderName::Aws => granted.aws = Some(drover_provider_aws::Aws::new(None)),
+                #[cfg(feature = "gce")]
+                ProviderName::Gce => {
+                    granted.gce = Some(drover_provider_gce::Gce::new(std::env::var("DROVER_GCE_ENDPOINT").ok()))
+                }
+                _ => {}
+            }
+        }
+        if let Some(url) = &options.sim_endpoint {
+            granted.sim = Some(Arc::new(drover_provider_sim::provider(url.as_str())?));
+        }
+        Ok(granted)
+    }
+
+    /// Without a Secret, a cluster acts as the manager, or as whoever the manager can become.
+    fn check_identity(&self, cluster: &Cluster) -> drover_provider::Result<()> {
+        let namespace = cluster.namespace().unwrap_or_default();
+        let has_own = matches!(cluster.spec.credentials, Some(Credentials::SecretRef(_)));
+        if has_own
+            || !cluster.spec.provider.is_cloud()
+            || self.ambient_namespaces.iter().any(|granted| *granted == namespace || granted == "*")
+        {
+            return Ok(());
+        }
+        Err(Error::unauthorized(format!(
+            "namespace {namespace} may not use the manager's own cloud identity; set spec.credentials.secretRef, or add it to the \
+             manager's --ambient-namespaces"
+        )))
+    }
+}
+
+#[async_trait]
+impl Connector for Granted {
+    #[cfg_attr(
+        not(any(feature = "aws", feature = "gce")),
+        expect(unused_variables, reason = "only clouds have credentials")
+    )]
+    async fn connect(&self, cluster: &Cluster, secret: &SecretData) -> drover_provider::Result<Arc<dyn Provider>> {
+        self.check_identity(cluster)?;
+        let provider = &cluster.spec.provider;
+        let flag = if *provider == (ProviderChoice::Sim {}) {
+            "--sim-endpoint".into()
+        } else {
+            format!("--providers {}", provider.name())
+        };
+        let refused = || {
+            Error::unauthorized(format!(
+                "the manager does not offer provider {}; start it with {flag}",
+                provider.name()
+            ))
+        };
+        match provider {
+            ProviderChoice::Local {} => self.local.clone().ok_or_else(refused),
+            ProviderChoice::Sim {} => self.sim.clone().ok_or_else(refused),
+            #[cfg(feature = "aws")]
+            ProviderChoice::Aws(settings) => {
+                self.aws
+                    .as_ref()
+                    .ok_or_else(refused)?
+                    .connect(settings, cluster.spec.credentials.as_ref(), secret)
+                    .await
+            }
+            #[cfg(feature = "gce")]
+            ProviderChoice::Gce(settings) => {
+                self.gce
+                    .as_ref()
+                    .ok_or_else(refused)?
+                    .connect(settings, cluster.spec.credentials.as_ref(), secret)
+                    .await
+            }
+            #[cfg(not(all(feature = "aws", feature = "gce")))]
+            _ => Err(refused()),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! `drover relist cluster`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use drover_api::{Cluster, RelistStatus};
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+
+use crate::{
+    cli::{RelistOptions, Target},
+    management::{Management, field_manager, plain},
+    terminal::{self, Progress, count},
+};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub async fn run(target: &Target, RelistOptions { name, prune, yes, output }: RelistOptions) -> Result<()> {
+    let management = Management::connect(target).await?;
+    let mut result = relist(&management, &name, false).await?;
+    let pruned = result.stray_count as usize;
+    if prune && pruned > 0 {
+        eprintln!("{}", describe(&name, &result));
+        if !yes {
+            terminal::confirm("Terminate them, without a drain?")?;
+        }
+        result = relist(&management, &name, true).await?;
+        eprintln!("{} being terminated.", count(pruned, "VM"));
+    }
+    if output.is_json() {
+        return terminal::print_json(&result);
+    }
+    let advice = if result.stray_count > 0 {
+        format!("\nEnd them with `drover relist cluster {name} --prune`.")
+    } else {
+        String::new()
+    };
+    terminal::print(&format!("{}{advice}", describe(&name, &result)))
+}
+
+fn describe(name: &str, result: &RelistStatus) -> String {
+    match result.stray_count {
+        0 => format!("Every VM of Cluster {name} has a Machine."),
+        strays => format!(
+            "Cluster {name} has {} without a Machine:\n  {}",
+            count(strays as usize, "VM"),
+            result.strays.join("\n  ")
+        ),
+    }
+}
+
+async fn relist(management: &Management, name: &str, prune: bool) -> Result<RelistStatus> {
+    let cluster: Cluster = management.named(name).await?;
+    ensure!(!cluster.is_paused(), "Cluster {name} is paused; unset spec.paused and its annotation first");
+    let request = cluster.spec.relist.requests.max(cluster.record().relisted) + 1;
+    let patch = json!({"spec": {"relist": {"requests": request, "pruneRequest": prune.then_some(request)}}});
+    let params = PatchParams { field_manager: Some(field_manager()), ..PatchParams::default() };
+    management.api::<Cluster>().patch(name, &params, &Patch::Merge(patch)).await.map_err(plain)?;
+    let (_progress, began) = (Progress::start(format!("Relisting Cluster {name}")), Instant::now());
+    loop {
+        match management.named::<Cluster>(name).await?.status.and_then(|status| status.relist).unwrap_or_default() {
+            result if result.requests >= request => return Ok(result),
+            RelistStatus { error, .. } if began.elapsed() > PATIENCE => {
+                let why = error.unwrap_or_else(|| "check that the manager is running".into());
+                bail!("the relist of Cluster {name} has not finished, and the request stands: {why}");
+            }
+            _ => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}

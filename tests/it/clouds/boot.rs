@@ -1,0 +1,243 @@
+//! Boots the user data that a stand-in received, in local sandboxes, through cloud-init.
+
+use std::{collections::BTreeSet, path::Path, process::Command};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use drover_api::{ClusterSpec, ProviderChoice, Role, Version};
+use drover_embedded::{
+    fetch::{Cache, ETCD},
+    files::build_once,
+};
+use drover_provider::{ClusterRef, LaunchRequest, Provider, UserData};
+use drover_provider_local::{
+    BUSYBOX, Local,
+    oci::{Images, Layer},
+};
+use serde_json::{Value, json};
+
+use super::stand_in::{Instance, Rig, StandIn};
+use crate::{harness::*, real_nodes::ready_nodes};
+
+const REGISTRY: &str = "http://10.77.0.1:5000";
+/// The first sandbox.
+const MIRROR: &str = "http://10.77.0.2";
+
+/// Plays the cloud's hypervisor.
+struct Hypervisor {
+    local: Local,
+    network: ClusterRef,
+    /// The URL of an archive of cloud-init's Debian packages.
+    packages: String,
+    booted: BTreeSet<String>,
+}
+
+impl Drop for Hypervisor {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            for vm in block_on(self.local.list(&self.network, None)).unwrap() {
+                let console = block_on(self.local.console(&self.network, &vm.provider_id)).unwrap();
+                eprintln!("{}:\n{}", vm.launch, drover_embedded::process::last_lines(&console));
+            }
+        }
+        block_on(self.local.delete_infrastructure(&self.network)).unwrap();
+    }
+}
+
+impl Hypervisor {
+    fn start(home: &Home) -> Self {
+        let (local, cache) = crate::providers::start_local(home);
+        let network = ClusterRef {
+            id: "hypervisor".into(),
+            name: "vm".into(),
+            account: None,
+            spec: ClusterSpec::new(ProviderChoice::Local {}),
+        };
+        block_on(drover_provider_local::dist::ensure(&cache, Version::DEFAULT)).unwrap();
+        let images = Images::in_state(&Local::state_dir(&home.path("home")));
+        publish_images(&cache, &images);
+        let packages =
+            format!("{REGISTRY}/v2/packages/blobs/{}", text(&images.layer(cloud_init(&cache)).unwrap()["digest"]));
+        let hypervisor = Self { local, network, packages, booted: BTreeSet::new() };
+        block_on(hypervisor.local.ensure_infrastructure(&hypervisor.network)).unwrap();
+        hypervisor.launch("mirror", Role::Worker, include_str!("mirror.sh").into());
+        hypervisor
+    }
+
+    fn launch(&self, id: &str, role: Role, script: String) {
+        let (version, (placement, image_id, vm)) = (Version::DEFAULT, Default::default());
+        let request = LaunchRequest {
+            id: id.into(),
+            count: 1,
+            role,
+            version,
+            kubeadm_version: version,
+            placement,
+            image_id,
+            vm,
+            user_data: UserData(script),
+        };
+        block_on(self.local.launch(&self.network, &request)).unwrap();
+    }
+
+    fn boot_new(&mut self, cloud: &str, instances: Vec<Instance>) {
+        for vm in instances {
+            if !self.booted.insert(vm.name.clone()) {
+                continue;
+            }
+            let mut script = String::new();
+            let unpacked =
+                std::io::Read::read_to_string(&mut flate2::read::GzDecoder::new(&vm.user_data[..]), &mut script);
+            let script = if unpacked.is_ok() { script } else { String::from_utf8(vm.user_data.clone()).unwrap() };
+            assert!(!script.contains("PRIVATE KEY"));
+            // What cloud-init learns from each cloud's metadata service.
+            let (id, host) =
+                if cloud == "aws" { (vm.name.as_str(), "ip-10-0-0-1") } else { ("1234567890", vm.name.as_str()) };
+            let meta_data =
+                json!({"instance-id": id, "local-hostname": format!("{host}.internal"), "availability-zone": vm.zone});
+            let given = format!(
+                "packages={}\nmeta_data='{meta_data}'\nuser_data={}\n",
+                self.packages,
+                STANDARD.encode(&vm.user_data)
+            );
+            let role = if script.contains("\ninstall_program kubectl") { Role::ControlPlane } else { Role::Worker };
+            self.launch(&vm.name, role, given + include_str!("stock_image.sh"));
+        }
+    }
+}
+
+fn cloud_init(cache: &Cache) -> Layer {
+    let directory = cache.root.join("tests/cloud-init");
+    let download = async |into: &Path| {
+        let mut debootstrap = Command::new("debootstrap");
+        debootstrap.env("PATH", drover_provider_local::host::SYSTEM_PATH).args([
+            "--download-only",
+            "--variant=minbase",
+            "--include=cloud-init",
+            "bookworm",
+        ]);
+        run(debootstrap.arg(into), "").ok();
+        Ok(())
+    };
+    block_on(build_once(&directory, download)).unwrap();
+    let mut layer = Layer::default();
+    layer.copy(&directory.join("var/cache/apt/archives"), "packages").unwrap();
+    layer
+}
+
+/// Serves the local images under the names that kubeadm asks a cloud VM's registry for.
+fn publish_images(cache: &Cache, ours: &Images) {
+    let (built, version) = (Images::in_cache(&cache.root), Version::DEFAULT.to_string());
+    let find = |name: &str| built.find(name).unwrap().unwrap();
+    let layers = |name: &str| {
+        let manifest: Value =
+            serde_json::from_slice(&std::fs::read(built.blob_path(text(&find(name)["digest"])).unwrap()).unwrap())
+                .unwrap();
+        manifest["layers"].as_array().unwrap().clone()
+    };
+    let mut kubeadm = Command::new(cache.kubernetes_dir(&version).join("kubeadm"));
+    let wanted = run(kubeadm.args(["config", "images", "list", "--kubernetes-version", &version]), "").ok();
+    for name in wanted.lines().chain(["registry.k8s.io/pause:3.10"]) {
+        let short = name.rsplit('/').next().unwrap();
+        match short.split(':').next().unwrap() {
+            // With a cloud VM's settings, kube-proxy would resize the host's conntrack table.
+            "kube-proxy" | "coredns" => ours.name(name, &find(BUSYBOX)).unwrap(),
+            "etcd" => {
+                let etcd = block_on(cache.tool(&ETCD, cache.version_of(&ETCD))).unwrap();
+                let mut layer = Layer::default();
+                ["etcd", "etcdctl"]
+                    .iter()
+                    .for_each(|program| layer.copy(&etcd.join(program), format!("usr/bin/{program}")).unwrap());
+                // It is older than its tag says, and does not know these two flags.
+                let filter = r#"for a; do shift; case $a in --feature-gates*|--watch-progress*) ;; *) set -- "$@" "$a";; esac; done"#;
+                layer
+                    .program("usr/local/bin/etcd", &format!("#!/bin/sh\n{filter}\nexec /usr/bin/etcd \"$@\"\n"))
+                    .unwrap();
+                ours.image(name, &[&layers(BUSYBOX)[0], &ours.layer(layer).unwrap()], &["etcd"]).unwrap();
+            }
+            _ => ours.name(name, &find(&format!("images.invalid/k8s/{short}"))).unwrap(),
+        }
+    }
+}
+
+/// Leads port 6443 of some loopback address to `target`, and returns the address.
+fn public_balancer(target: String) -> String {
+    let host = format!("127.{}.{}.1", rand::random_range(1..250), rand::random_range(1..250));
+    let listener = block_on(tokio::net::TcpListener::bind((host.as_str(), 6443))).unwrap();
+    RUNTIME.spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let target = target.clone();
+            tokio::spawn(async move {
+                tokio::io::copy_bidirectional(&mut client, &mut tokio::net::TcpStream::connect(target).await?).await
+            });
+        }
+    });
+    host
+}
+
+pub fn the_user_data_boots_a_real_cluster<C: StandIn>() {
+    let (_turn, rig) = (crate::real_nodes::take_turn(), Rig::<C>::new());
+    let mut hypervisor = Hypervisor::start(&rig.home);
+    let endpoint = block_on(hypervisor.local.ensure_infrastructure(&hypervisor.network)).unwrap().endpoint.unwrap();
+    rig.ledger().balancer_hosts = ["10.77.0.1".into(), public_balancer(endpoint.for_clients)];
+
+    let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "shop", "finalizers": ["example.com/balancer"]}, "spec": {"type": "LoadBalancer", "ports": [{"port": 80}]}});
+    let csi = json!({"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "csi": {"driver": "disk.example.com", "volumeHandle": "vol-1"}});
+    let volume = json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "data"}, "spec": csi});
+    let addons = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "addons"}, "data": {"shop.yaml": format!("---\n{service}\n---\n{volume}\n")}});
+    let settings = json!({"mirror": {"files": MIRROR, "registry": REGISTRY}, "cloudProvider": "External", "addons": [{"configMapRef": {"name": "addons"}}]});
+    let control_plane = |name| machine(name, json!({"role": "ControlPlane"}));
+    rig.apply(&[
+        addons,
+        Rig::<C>::cluster(settings),
+        control_plane("first"),
+        control_plane("second"),
+        machine("worker", json!({})),
+    ]);
+    let phases = || {
+        hypervisor.boot_new(C::NAME, rig.running());
+        rig.list("machines").iter().map(|machine| text(&machine["status"]["phase"]).to_owned()).collect::<Vec<_>>()
+    };
+    until_eq("all three are Ready", phases, vec!["Ready".to_owned(); 3]);
+
+    let workload = rig.home.workload("demo");
+    let nodes = ready_nodes(&workload);
+    let identities: BTreeSet<_> =
+        nodes.iter().map(|node| (name(node).to_owned(), text(&node["spec"]["providerID"]).to_owned())).collect();
+    assert_eq!(identities, rig.running().into_iter().map(|vm| (vm.name, vm.provider_id)).collect());
+    assert!(
+        nodes
+            .iter()
+            .all(|node| node["spec"]["taints"].to_string().contains("node.cloudprovider.kubernetes.io/uninitialized"))
+    );
+    let servers = workload.list("nodes?labelSelector=node-role.kubernetes.io/control-plane");
+    until_eq(
+        "both are behind the balancers",
+        || rig.cloud.api_servers(),
+        servers.iter().map(|node| name(node).to_owned()).collect(),
+    );
+    assert_eq!(
+        servers
+            .iter()
+            .map(|node| node["metadata"]["labels"]["topology.kubernetes.io/zone"].to_string())
+            .collect::<BTreeSet<_>>()
+            .len(),
+        2
+    );
+    workload.kubectl("get -n kube-flannel daemonset/kube-flannel-ds").ok();
+    until_eq(
+        "the tokens and the uploaded keys have gone",
+        || workload.list("/api/v1/namespaces/kube-system/secrets").len(),
+        0,
+    );
+    let as_worker = "auth can-i get secret/kubeadm-certs -n kube-system --as any --as-group system:bootstrappers:kubeadm:default-node-token";
+    assert_eq!(workload.kubectl(as_worker).stdout, "no\n");
+
+    assert_says(
+        &rig.home.drover("delete cluster demo --yes --timeout 3s").failed(1),
+        &["volumes stay:\n  vol-1", "load balancer of Service default/shop"],
+    );
+    assert_eq!(rig.running().len(), 3);
+    workload.patch("service/shop", json!({"metadata": {"finalizers": null}}));
+    until("the cluster has gone", || rig.get("clusters/demo"), Value::is_null);
+    assert_eq!(rig.cloud.resources(), Vec::<String>::new());
+}

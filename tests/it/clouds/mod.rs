@@ -1,0 +1,276 @@
+//! The providers aws and gce, through the real SDKs, against stand-ins. Each story runs on both.
+
+mod boot;
+mod discovery;
+mod ec2;
+mod gce;
+mod stand_in;
+
+use std::{collections::BTreeSet, time::Duration};
+
+use drover_api::{ClusterSpec, ProviderChoice};
+use drover_provider::SecretData;
+use ec2::Ec2;
+use gce::Gce;
+use serde_json::{Value, json};
+use stand_in::{Faults, Rig, StandIn};
+
+use crate::harness::*;
+
+macro_rules! on_both {
+    ($($story:ident),*) => {
+        mod aws {
+            $(#[test] fn $story() { super::$story::<super::Ec2>() })*
+        }
+        mod google {
+            $(#[test] fn $story() { super::$story::<super::Gce>() })*
+        }
+    };
+}
+
+use boot::the_user_data_boots_a_real_cluster;
+
+on_both!(
+    conforms_with_the_documented_permissions,
+    creating_scaling_rolling_and_deleting_leave_nothing,
+    a_control_plane_gets_balancers_and_a_firewall_that_follows_the_spec,
+    a_thousand_machines_take_few_calls,
+    a_kill_at_any_step_of_a_launch_leaves_one_vm_a_machine,
+    bad_input_shows_is_not_retried_in_a_loop_and_blocks_no_deletion,
+    the_user_data_boots_a_real_cluster
+);
+
+fn vm(vm: Value) -> Value {
+    json!({"template": {"spec": {"vm": vm}}})
+}
+
+fn conforms_with_the_documented_permissions<C: StandIn>() {
+    let home = Home::new();
+    let cloud = C::start(&home, Tripwire::default());
+    let spec: ClusterSpec = serde_json::from_value(Rig::<C>::cluster(json!({}))["spec"].take()).unwrap();
+    let (secret, endpoint) =
+        (SecretData(serde_json::from_value(C::credentials(0)).unwrap()), Some(cloud.endpoint().1.to_owned()));
+    let (provider, unknown_id) = match &spec.provider {
+        ProviderChoice::Aws(settings) => (
+            block_on(drover_provider_aws::Aws::new(endpoint).connect(settings, spec.credentials.as_ref(), &secret)),
+            "aws:///eu-west-1a/i-0",
+        ),
+        ProviderChoice::Gce(settings) => (
+            block_on(drover_provider_gce::Gce::new(endpoint).connect(settings, spec.credentials.as_ref(), &secret)),
+            "gce://demo-project/europe-west1-b/none",
+        ),
+        other => panic!("{other:?} is no cloud"),
+    };
+    cloud.ledger().lock().faults =
+        Faults { lose_replies: 0.5, throttle: 0.02, invisible_for: Duration::from_secs(1), ..Faults::default() };
+    crate::providers::conform(provider.unwrap().as_ref(), drover_api::to_json(&spec), unknown_id);
+    assert_eq!(cloud.resources(), Vec::<String>::new());
+
+    // The suite stops no VM and edits no firewall, and a role can be passed and a service role made only on a real account.
+    let unexercised =
+        ["ec2:StartInstances", "ec2:RevokeSecurityGroupIngress", "compute.instances.start", "compute.firewalls.update"];
+    let page = std::fs::read_to_string(format!("{}/docs/{}.md", env!("CARGO_MANIFEST_DIR"), C::NAME)).unwrap();
+    let call = regex::Regex::new(r#"(?m)"((?:ec2|elasticloadbalancing|sts):[A-Z]\w+)"[,\]\n]|^\| `(compute\.[\w.]+)`"#)
+        .unwrap();
+    let documented = call
+        .captures_iter(&page)
+        .filter_map(|found| found.get(1).or(found.get(2)))
+        .map(|call| call.as_str().to_owned());
+    let documented: BTreeSet<_> = documented.filter(|call| !unexercised.contains(&call.as_str())).collect();
+    let seen: BTreeSet<_> = cloud.ledger().lock().calls.iter().cloned().collect();
+    assert_eq!(seen.symmetric_difference(&documented).collect::<Vec<_>>(), Vec::<&String>::new());
+}
+
+fn creating_scaling_rolling_and_deleting_leave_nothing<C: StandIn>() {
+    let rig = Rig::<C>::new();
+    rig.add_existing_cluster();
+    rig.ledger().faults.no_capacity = vec![C::TYPES[0]];
+    let pool = |types: &[&str], extra| {
+        merged(
+            json!({"failureDomains": C::ZONES, "rollout": {"maxSurge": "100%"}}),
+            vm(merged(json!({"types": types}), extra)),
+        )
+    };
+    rig.deploy("1st.pool", 3, pool(&C::TYPES[..2], json!({})));
+    rig.deploy("1st.pool", 6, pool(&C::TYPES[..2], json!({"tags": {"team": "web"}})));
+    assert!(
+        rig.running().iter().all(|vm| vm.vm_type == C::TYPES[1])
+            && rig.running().iter().filter(|vm| vm.zone == C::ZONES[2]).count() == 2
+    );
+    let x86_image = rig.running()[0].image.clone();
+
+    rig.ledger().faults.credentials = Some(1);
+    rig.set_credentials(1);
+    let own = json!({
+        "aws": {"keyName": "me"},
+        "gce": {"serviceAccount": "vm@demo-project.example", "sshKeys": ["me:ssh-ed25519 AAAA"], "gpus": {"type": "nvidia-l4", "count": 1}, "kmsKeyName": "key", "diskType": "pd-ssd"},
+    });
+    rig.deploy("1st.pool", 2, pool(&C::TYPES[2..], json!({"capacity": "Spot", "diskGiB": 77, C::NAME: own[C::NAME]})));
+    assert!(
+        rig.running().len() == 2 && rig.running().iter().all(|vm| vm.vm_type == C::TYPES[2] && vm.image != x86_image),
+        "{:?}",
+        rig.list("machines")
+    );
+    let asked: &[&str] = match C::NAME {
+        "aws" => &[
+            r#"Encrypted":"true""#,
+            r#"HttpTokens":"required""#,
+            r#"HopLimit":"1""#,
+            r#"VolumeSize":"77""#,
+            r#"MarketType":"spot""#,
+            r#"KeyName":"me""#,
+        ],
+        _ => &[
+            r#""autoDelete":true"#,
+            r#""diskSizeGb":"77""#,
+            "SPOT",
+            "nvidia-l4",
+            "vm@demo-project.example",
+            "me:ssh-ed25519",
+            r#""kmsKeyName":"key""#,
+        ],
+    };
+    assert_says(&rig.ledger().launches.last().unwrap().to_string(), asked);
+    assert!(rig.cloud.open_ranges().is_empty());
+    rig.delete_cluster_and_find_nothing();
+}
+
+fn a_control_plane_gets_balancers_and_a_firewall_that_follows_the_spec<C: StandIn>() {
+    let rig = Rig::<C>::new();
+    rig.ledger().console = "kubeadm join --token abc123.0123456789abcdef\ncurl: cannot resolve the mirror".into();
+    let shared_vpc = if C::NAME == "gce" {
+        json!({"provider": {"gce": {"networkProject": "host", "subnetwork": "shared"}}})
+    } else {
+        json!({})
+    };
+    rig.apply(&[Rig::<C>::cluster(shared_vpc), machine("first", json!({"role": "ControlPlane"}))]);
+    until("the first VM is behind the balancers", || rig.cloud.api_servers(), |servers| servers.len() == 1);
+    assert_eq!(rig.cloud.open_ranges(), ["0.0.0.0/0".to_owned()].into());
+    rig.patch("cluster/demo", json!({"spec": {"apiServer": {"allowedCIDRs": ["203.0.113.7/32"]}, "network": {"sshCIDRs": ["198.51.100.0/24"]}}}));
+    until_eq(
+        "the firewall follows",
+        || rig.cloud.open_ranges(),
+        ["198.51.100.0/24", "203.0.113.7/32"].map(String::from).into(),
+    );
+
+    // The console is read once a VM is two minutes old.
+    let record = "cluster.drover.dev/record";
+    let mut aged: Value =
+        serde_json::from_str(text(&rig.get("machines/first")["metadata"]["annotations"][record])).unwrap();
+    aged["launchedAt"] = json!(drover_api::Timestamp::now() - drover_api::SignedDuration::from_mins(3));
+    rig.patch("machine/first", json!({"metadata": {"annotations": {record: aged.to_string()}}}));
+    let says = || text(&rig.get("machines/first")["status"]["lastOperation"]["description"]).to_owned();
+    assert_says(
+        &until("its status has the console", says, |said| said.contains("console")),
+        &["--token [removed]", "cannot resolve the mirror"],
+    );
+    rig.delete_cluster_and_find_nothing();
+}
+
+fn a_thousand_machines_take_few_calls<C: StandIn>() {
+    let rig = Rig::<C>::new();
+    rig.add_existing_cluster();
+    rig.deploy("pool", 1000, json!({"failureDomains": C::ZONES}));
+    let calls = rig.ledger().calls.clone();
+    let launches = calls.iter().filter(|call| *call == C::LAUNCH_CALL).count();
+    eprintln!("{}: {launches} launch calls, {} in all", C::NAME, calls.len());
+    assert!((3..=15).contains(&launches) && calls.len() <= 100, "{calls:?}");
+    assert_eq!(rig.ledger().instances.len(), 1000);
+}
+
+fn a_kill_at_any_step_of_a_launch_leaves_one_vm_a_machine<C: StandIn>() {
+    let mut rig = Rig::<C>::new();
+    rig.add_existing_cluster();
+    rig.deploy("pool", 0, json!({}));
+    rig.ledger().faults = Faults { lose_replies: 0.3, invisible_for: Duration::from_secs(1), ..Faults::default() };
+    let is_done =
+        |rig: &Rig<C>| rig.is_ready("pool") && rig.list("secrets?labelSelector=cluster.drover.dev/launch").is_empty();
+    for step in 0.. {
+        rig.wire.arm(step);
+        let machines = 2 * (step as usize + 1);
+        rig.request("PATCH", "machinedeployments/pool", json!({"spec": {"replicas": machines}})).unwrap();
+        let (tripped, _) =
+            until("the manager stops or finishes", || (rig.wire.has_tripped(), is_done(&rig)), |seen| seen.0 || seen.1);
+        if tripped {
+            rig.restart_manager();
+            until("the next manager finishes", || is_done(&rig), |&done| done);
+        }
+        let bound: BTreeSet<_> =
+            rig.list("machines").iter().map(|machine| text(&machine["spec"]["providerID"]).to_owned()).collect();
+        let launched: BTreeSet<_> = rig.ledger().instances.values().map(|vm| vm.provider_id.clone()).collect();
+        assert_eq!((launched.len(), &launched), (machines, &bound), "after a kill at step {step}");
+        if !tripped {
+            assert!(step > 12, "a launch has more than {step} steps");
+            return;
+        }
+    }
+}
+
+fn bad_input_shows_is_not_retried_in_a_loop_and_blocks_no_deletion<C: StandIn>() {
+    let rig = Rig::<C>::new();
+    rig.ledger().faults.credentials = Some(1);
+    rig.add_existing_cluster();
+    rig.apply(&[machine("early", json!({}))]);
+    assert_says(&rig.until_stalled("clusters/demo"), &["Unauthorized", "could not be validated"]);
+    rig.delete_cluster_and_find_nothing();
+
+    rig.ledger().faults = Faults { no_quota: true, ..Faults::default() };
+    rig.add_existing_cluster();
+    let noise =
+        |seed| (0..3_000).map(|index| drover_api::names::digest(&[seed, &index.to_string()], 32)).collect::<String>();
+    let files = ["a", "b", "c"].map(|name| json!({"path": format!("/{name}{name}"), "content": noise(name)}));
+    let cases = [
+        ("image", json!({"vm": {"image": {"name": "nothing", "owner": "self"}}}), "InvalidImage", "nothing"),
+        ("type", json!({"vm": {"types": ["m0-huge"]}}), "InvalidRequest", "m0-huge"),
+        ("zone", json!({"failureDomain": "mars-1a"}), "InvalidRequest", "mars-1a"),
+        ("large", json!({"bootstrap": {"files": files}}), "InvalidRequest", "user data has"),
+        ("quota", json!({}), "QuotaExceeded", "the quota is used up"),
+    ];
+    for (name, spec, ..) in &cases {
+        rig.request("POST", "machines", machine(name, spec.clone())).unwrap();
+    }
+    for (name, _, code, message) in cases {
+        let operation = || rig.get(&format!("machines/{name}"))["status"]["lastOperation"].take();
+        assert_says(text(&until(name, operation, |last| last["errorCode"] == code)["description"]), &[message]);
+    }
+    rig.until_quiet();
+    let before = rig.ledger().calls.len();
+    std::thread::sleep(Duration::from_secs(3));
+    assert!(rig.ledger().calls.len() - before <= 12 && rig.running().is_empty());
+    rig.delete_cluster_and_find_nothing();
+}
+
+#[test]
+fn the_managers_own_identity_is_for_granted_namespaces_only() {
+    let mut rig = Rig::<Ec2>::new();
+    rig.manager = None;
+    let mut manager = rig.home.command("manager --providers aws --ambient-namespaces trusted");
+    manager.envs([rig.cloud.endpoint(), ("AWS_ACCESS_KEY_ID", "own"), ("AWS_SECRET_ACCESS_KEY", "secret")]);
+    rig.manager = Some(rig.home.spawn(&mut manager, "manager.log"));
+    let cluster = Rig::<Ec2>::cluster(
+        json!({"credentials": {"secretRef": null, "assumeRole": {"arn": "arn:aws:iam::123456789012:role/drover"}}}),
+    );
+    rig.apply(std::slice::from_ref(&cluster));
+    assert_says(&rig.until_stalled("clusters/demo"), &["namespace default may not use", "--ambient-namespaces"]);
+    assert!(rig.ledger().calls.is_empty());
+
+    rig.kubectl("create namespace trusted").ok();
+    rig.apply(&[merged(cluster, json!({"metadata": {"namespace": "trusted"}}))]);
+    rig.kubectl("wait -n trusted cluster/demo --for jsonpath={.status.provisioned}=true --timeout 200s").ok();
+    assert_eq!(rig.ledger().calls[0], "sts:AssumeRole");
+}
+
+#[test]
+fn a_cloud_cluster_is_put_on_the_embedded_plane_only_after_asking() {
+    let home = Home::new();
+    assert_says(&home.drover("create cluster demo --provider gce --region europe-west1").failed(2), &["--project"]);
+    assert_says(
+        &home.drover("create cluster demo --provider aws --region Ireland").failed(2),
+        &["\"Ireland\" is not a region"],
+    );
+    assert_says(
+        &run(&mut home.command("create cluster demo --provider aws --region eu-west-1"), "n\n").failed(1),
+        &["cost money", "nothing was changed"],
+    );
+    assert!(!home.path("home").exists());
+}

@@ -1,0 +1,210 @@
+//! What the stand-ins for the two clouds have in common, and a manager that runs against one.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Deref,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+/// A file of the Python environment that `scripts/setup test` makes.
+pub fn python_file(pattern: &str) -> PathBuf {
+    let mut find = std::process::Command::new("find");
+    let found = run(find.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join(".venv/")).args(["-path", pattern]), "").stdout;
+    found.lines().next().unwrap_or_else(|| panic!("there is no {pattern}; run `scripts/setup test`")).into()
+}
+
+#[derive(Clone, Debug)]
+pub struct Instance {
+    pub provider_id: String,
+    pub name: String,
+    pub zone: String,
+    pub vm_type: String,
+    pub image: String,
+    /// As the cloud received it.
+    pub user_data: Vec<u8>,
+    pub launched: Instant,
+    pub is_running: bool,
+}
+
+#[derive(Default)]
+pub struct Faults {
+    /// The share of launches that take effect, and then fail.
+    pub lose_replies: f64,
+    pub throttle: f64,
+    pub invisible_for: Duration,
+    pub no_capacity: Vec<&'static str>,
+    pub no_quota: bool,
+    /// Credentials other than those of this generation are refused.
+    pub credentials: Option<u8>,
+}
+
+pub struct Ledger {
+    pub faults: Faults,
+    pub calls: Vec<String>,
+    /// Every VM that was ever launched, by name.
+    pub instances: BTreeMap<String, Instance>,
+    /// Each launch as the cloud received it.
+    pub launches: Vec<Value>,
+    /// What the internal and the public balancer get as their hosts.
+    pub balancer_hosts: [String; 2],
+    pub console: String,
+    random: StdRng,
+}
+
+impl Ledger {
+    pub fn new() -> Arc<Mutex<Self>> {
+        // Addresses on the loopback, since the manager will try the public one.
+        let balancer_hosts = ["127.0.0.2", "127.0.0.3"].map(String::from);
+        let (faults, calls, instances, launches, console) = Default::default();
+        Arc::new(Mutex::new(Self {
+            faults,
+            calls,
+            instances,
+            launches,
+            balancer_hosts,
+            console,
+            random: StdRng::seed_from_u64(1),
+        }))
+    }
+
+    pub fn chance(&mut self, share: fn(&Faults) -> f64) -> bool {
+        self.random.random_bool(share(&self.faults))
+    }
+
+    pub fn is_visible(&self, name: &str) -> bool {
+        self.instances.get(name).is_some_and(|instance| instance.launched.elapsed() >= self.faults.invisible_for)
+    }
+}
+
+pub trait StandIn: Sync + Sized {
+    const NAME: &'static str;
+    const LAUNCH_CALL: &'static str;
+    const ZONES: [&'static str; 3];
+    /// One for x86-64, another, and one for Arm.
+    const TYPES: [&'static str; 3];
+
+    fn start(home: &Home, wire: Tripwire) -> Self;
+    fn ledger(&self) -> &Arc<Mutex<Ledger>>;
+    /// The variable that tells the manager the endpoint.
+    fn endpoint(&self) -> (&'static str, &str);
+    fn provider() -> Value;
+    fn credentials(generation: u8) -> Value;
+    /// All that is in the account, and was not there at first.
+    fn resources(&self) -> Vec<String>;
+    /// The names of the VMs behind the balancers.
+    fn api_servers(&self) -> BTreeSet<String>;
+    /// The address ranges that are let in anywhere.
+    fn open_ranges(&self) -> BTreeSet<String>;
+}
+
+/// An API server, a stand-in and a manager. The fields are in the order in which they must stop.
+pub struct Rig<C> {
+    pub manager: Option<Process>,
+    pub cloud: C,
+    pub wire: Tripwire,
+    kube: Kube,
+    registered: Mutex<BTreeSet<String>>,
+    pub home: Home,
+}
+
+impl<C> Deref for Rig<C> {
+    type Target = Kube;
+
+    fn deref(&self) -> &Kube {
+        &self.kube
+    }
+}
+
+impl<C: StandIn> Rig<C> {
+    pub fn new() -> Self {
+        let (home, wire) = (Home::new(), Tripwire::default());
+        home.drover("start --no-manager").ok();
+        wire.guard_api_server(&home, "wired");
+        let mut rig = Self {
+            manager: None,
+            cloud: C::start(&home, wire.clone()),
+            wire,
+            kube: home.kube(),
+            registered: Mutex::default(),
+            home,
+        };
+        rig.set_credentials(0);
+        rig.restart_manager();
+        rig
+    }
+
+    pub fn restart_manager(&mut self) {
+        self.manager = None;
+        self.wire.arm(i64::MAX);
+        let mut manager = self.home.command(&format!("manager --kubeconfig wired --providers {}", C::NAME));
+        self.manager = Some(self.home.spawn(manager.envs([self.cloud.endpoint()]), "manager.log"));
+    }
+
+    pub fn ledger(&self) -> parking_lot::MutexGuard<'_, Ledger> {
+        self.cloud.ledger().lock()
+    }
+
+    pub fn set_credentials(&self, generation: u8) {
+        self.apply(&[json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "cloud"}, "stringData": C::credentials(generation)})]);
+    }
+
+    pub fn cluster(extra: Value) -> Value {
+        object(
+            "Cluster",
+            "demo",
+            merged(json!({"provider": C::provider(), "credentials": {"secretRef": {"name": "cloud"}}}), extra),
+        )
+    }
+
+    /// Applies the Cluster `demo`, whose Nodes register in the management cluster.
+    pub fn add_existing_cluster(&self) {
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "workload"}, "stringData": {"value": std::fs::read_to_string(&self.kubeconfig).unwrap()}});
+        self.apply(&[secret, Self::cluster(json!({"existing": {"kubeconfigSecretRef": {"name": "workload"}}}))]);
+    }
+
+    pub fn running(&self) -> Vec<Instance> {
+        self.ledger().instances.values().filter(|instance| instance.is_running).cloned().collect()
+    }
+
+    /// Does for each new VM the one thing of its kubelet's that drover waits for.
+    pub fn register_nodes(&self) {
+        for Instance { name, provider_id, .. } in
+            self.running().into_iter().filter(|vm| self.registered.lock().insert(vm.name.clone()))
+        {
+            let node = json!({"metadata": {"name": name}, "spec": {"providerID": provider_id}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+            self.request("POST", "nodes", node).unwrap();
+        }
+    }
+
+    pub fn is_ready(&self, name: &str) -> bool {
+        self.register_nodes();
+        let deployment = self.get(&format!("machinedeployments/{name}"));
+        let ready = condition(&deployment, "Ready");
+        ready["status"] == "True" && ready["observedGeneration"] == deployment["metadata"]["generation"]
+    }
+
+    #[track_caller]
+    pub fn deploy(&self, name: &str, replicas: u32, extra: Value) {
+        self.apply(&[deployment(name, replicas, extra)]);
+        until(
+            &format!("{name} is Ready"),
+            || (self.is_ready(name), self.get(&format!("machinedeployments/{name}"))["status"].take()),
+            |seen| seen.0,
+        );
+    }
+
+    #[track_caller]
+    pub fn delete_cluster_and_find_nothing(&self) {
+        self.home.drover("delete cluster demo --yes --timeout 5m").ok();
+        assert_eq!(self.cloud.resources(), Vec::<String>::new());
+        assert!(self.get("secrets/cloud")["metadata"]["finalizers"].is_null());
+    }
+}

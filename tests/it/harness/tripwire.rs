@@ -1,0 +1,65 @@
+//! Stops the manager at an exact step, by standing between it and everything that it changes.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicI64, Ordering::SeqCst},
+};
+
+use axum::{body::Body, extract::Request, http::Method};
+use serde_json::json;
+
+use super::{Home, RUNTIME, block_on};
+
+/// Counts the moments before and after each write, and never returns from the chosen one or any later.
+#[derive(Clone)]
+pub struct Tripwire(Arc<AtomicI64>);
+
+impl Default for Tripwire {
+    fn default() -> Self {
+        Self(Arc::new(i64::MAX.into()))
+    }
+}
+
+impl Tripwire {
+    pub fn arm(&self, moments: i64) {
+        self.0.store(moments, SeqCst);
+    }
+
+    pub fn has_tripped(&self) -> bool {
+        self.0.load(SeqCst) < 0
+    }
+
+    pub async fn pass(&self) {
+        if self.0.fetch_sub(1, SeqCst) <= 0 {
+            std::future::pending::<()>().await;
+        }
+    }
+
+    /// Serves the API server of `home` through the wire, and writes a kubeconfig for that to `file`.
+    pub fn guard_api_server(&self, home: &Home, file: &str) {
+        let (wire, client) = (self.clone(), home.kube().client);
+        let forward = async move |request: Request| {
+            let (mut head, body) = request.into_parts();
+            head.headers.remove("host");
+            let (is_write, body) =
+                (head.method != Method::GET, axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default());
+            let answer = client.send(Request::from_parts(head, body.to_vec().into())).await;
+            // Stopping before a write is the same as stopping after the one before.
+            if is_write {
+                wire.pass().await;
+            }
+            answer.map(|answer| answer.map(Body::new)).map_err(|_| axum::http::StatusCode::BAD_GATEWAY)
+        };
+        let server = serve(axum::Router::new().fallback(forward));
+        let contexts = json!([{"name": "wire", "context": {"cluster": "wire"}}]);
+        home.write(file, json!({"current-context": "wire", "contexts": contexts, "clusters": [{"name": "wire", "cluster": {"server": server}}]}).to_string());
+    }
+}
+
+/// Serves on a free port of the loopback, and returns the URL.
+pub fn serve(router: axum::Router) -> String {
+    let listener = block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    RUNTIME.spawn(axum::serve(listener, router.layer(axum::extract::DefaultBodyLimit::disable())).into_future());
+    url
+}
