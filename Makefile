@@ -1,7 +1,7 @@
 DROVER := $(or $(CARGO_TARGET_DIR),target)/release/drover
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test lint generate setup
+.PHONY: demo test test-long lint generate setup
 
 ## Installs what is missing, builds drover, creates a cluster of real nodes on this host, and scales it.
 demo: setup
@@ -17,6 +17,11 @@ demo: setup
 test:
 	scripts/setup test
 	cargo test --locked
+
+## The runs on real nodes that are too slow for `make test`.
+test-long:
+	scripts/setup test
+	cargo test --locked --test it -- --ignored
 
 lint:
 	scripts/setup lint

@@ -39,3 +39,28 @@ metadata:
 spec:
   policyName: drover-secret-access
   validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: drover-deletion-protection
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [cluster.drover.dev]
+      apiVersions: ["*"]
+      operations: [DELETE]
+      resources: [clusters]
+  validations:
+  - expression: "!has(oldObject.spec.deletionProtection) || !oldObject.spec.deletionProtection"
+    reason: Forbidden
+    message: spec.deletionProtection is set; unset it first, or use `drover delete cluster`
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: drover-deletion-protection
+spec:
+  policyName: drover-deletion-protection
+  validationActions: [Deny]

@@ -5,6 +5,8 @@ use std::{ffi::OsString, fmt, net::SocketAddr, path::PathBuf};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use drover_api::{Span, Version};
 
+use crate::{repair::RepairOptions, upgrade::UpgradeOptions};
+
 /// Manages the machines of Kubernetes clusters.
 #[derive(Parser)]
 #[command(version, max_term_width = 110)]
@@ -13,6 +15,29 @@ pub struct Cli {
     pub target: Target,
     #[command(subcommand)]
     pub command: Command,
+}
+
+/// Finds Machines that are unhealthy or never joined, asks for their repair, and exits.
+#[derive(Parser)]
+#[command(name = "drover-repairer", version, max_term_width = 110)]
+pub struct Repairer {
+    #[command(flatten)]
+    pub options: RepairOptions,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+/// Takes a cluster to a Kubernetes version. Run it again to go on after an interruption.
+#[derive(Parser)]
+#[command(name = "drover-upgrader", version, max_term_width = 110)]
+pub struct Upgrader {
+    /// The Cluster
+    #[arg(long, value_name = "NAME")]
+    pub cluster: String,
+    #[command(flatten)]
+    pub options: UpgradeOptions,
+    #[command(flatten)]
+    pub target: Target,
 }
 
 #[derive(Args, Clone, Default)]
@@ -60,6 +85,11 @@ pub enum Command {
     /// Follow or steer a MachineDeployment's rollout
     #[command(subcommand)]
     Rollout(Rollout),
+    /// Find Machines that are unhealthy or never joined, and ask for their repair
+    Repair(RepairOptions),
+    /// Take a cluster to a Kubernetes version
+    #[command(subcommand)]
+    Upgrade(Upgrade),
     /// Install or upgrade drover's API in the management cluster
     Init {
         /// Install no manager; you run `drover manager` yourself
@@ -134,7 +164,7 @@ pub struct Shape {
     /// The version of all the Nodes
     #[arg(long, default_value_t = Version::DEFAULT, value_name = "VERSION")]
     pub kubernetes_version: Version,
-    /// [default: 1; sim has none]
+    /// 1, 3 or 5 [default: 1; sim has none]
     #[arg(long, value_name = "N")]
     pub control_plane_machine_count: Option<u32>,
     /// How many workers
@@ -210,6 +240,16 @@ pub struct DeleteOptions {
     /// How long to wait
     #[arg(long, default_value = "30m")]
     pub timeout: Span,
+}
+
+#[derive(Subcommand)]
+pub enum Upgrade {
+    /// Check, show the plan, ask, and upgrade. Run it again to go on after an interruption
+    Cluster {
+        name: String,
+        #[command(flatten)]
+        options: UpgradeOptions,
+    },
 }
 
 #[derive(Subcommand)]
@@ -289,6 +329,9 @@ pub struct ManagerOptions {
     /// The simulated cloud that provider sim uses
     #[arg(long, value_name = "URL")]
     pub sim_endpoint: Option<reqwest::Url>,
+    /// Also run the repairer this often, where no CronJob does
+    #[arg(long, value_name = "DURATION")]
+    pub repair_every: Option<Span>,
 }
 
 #[derive(Args)]

@@ -8,13 +8,13 @@ use drover_controllers::leftovers;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     ResourceExt,
-    api::{DeleteParams, ListParams, Preconditions},
+    api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
 };
 
 use crate::{
     cli::{DeleteOptions, Target},
     family::{Family, current_verdict},
-    management::{Management, plain},
+    management::{Management, field_manager, plain},
     terminal::{self, Progress, count},
 };
 
@@ -51,10 +51,19 @@ pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOp
         }
     }
     if !yes {
-        terminal::confirm("Delete it?")?;
+        terminal::confirm(if cluster.spec.deletion_protection {
+            "It has deletionProtection. Lift that, and delete it?"
+        } else {
+            "Delete it?"
+        })?;
     }
 
     let clusters = management.api::<Cluster>();
+    if cluster.spec.deletion_protection {
+        let params = PatchParams { field_manager: Some(field_manager()), ..PatchParams::default() };
+        let lift = serde_json::json!({"metadata": {"uid": cluster.uid()}, "spec": {"deletionProtection": null}});
+        clusters.patch(&name, &params, &Patch::Merge(lift)).await.map_err(plain)?;
+    }
     let same = DeleteParams::default().preconditions(Preconditions { uid: cluster.uid(), resource_version: None });
     clusters.delete(&name, &same).await.map_err(plain)?;
     let (mut progress, began) = (Progress::start(format!("Deleting Cluster {name}")), Instant::now());

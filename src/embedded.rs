@@ -32,7 +32,8 @@ pub async fn start(target: &Target, with_manager: bool) -> Result<(Plane, Manage
                 .iter()
                 .fold("--providers=local".to_owned(), |flag, cloud| format!("{flag},{cloud}"));
             // The plane has one user, and the manager's identity is that user's own.
-            let arguments = ["manager", "--kubeconfig=kubeconfig", "--ambient-namespaces=*", &providers, &sim];
+            let arguments =
+                ["manager", "--kubeconfig=kubeconfig", "--ambient-namespaces=*", "--repair-every=1m", &providers, &sim];
             plane.daemon("manager").start(&std::env::current_exe()?, arguments)?;
         }
         Ok(())

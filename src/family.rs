@@ -32,7 +32,10 @@ pub async fn members<K: Namespaced>(management: &Management, cluster: &str) -> R
     let mut found = Vec::new();
     let keep = |object: DeserializeGuard<K>| match object.0 {
         Ok(mut object) => {
-            object.meta_mut().managed_fields = None;
+            // The upgrader reads who owns the fields of what it would edit, which a pool's Machines are not.
+            if drover_api::keys::owner_uid(object.meta()).is_some() {
+                object.meta_mut().managed_fields = None;
+            }
             found.push(object);
         }
         Err(error) => eprintln!(
@@ -64,8 +67,7 @@ pub async fn list_all<K: Clone + DeserializeOwned + std::fmt::Debug>(
 
 /// What the manager says of an object, if it has seen the object's latest spec.
 pub fn current_verdict(meta: &ObjectMeta, conditions: Option<&[Condition]>) -> Verdict {
-    let current = conditions.filter(|all| all.iter().all(|condition| condition.observed_generation == meta.generation));
-    current.and_then(Verdict::read).unwrap_or_else(|| {
+    conditions.and_then(|all| Verdict::current(meta, all)).unwrap_or_else(|| {
         Verdict::working(
             "NotObserved",
             "the manager has not reported on it yet; if this lasts, check that the manager is running",

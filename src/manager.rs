@@ -1,8 +1,10 @@
 //! The two commands that run until they are stopped: `manager` and `sim`.
 
-use std::{io::IsTerminal, sync::Arc};
+use std::{io::IsTerminal, os::unix::process::CommandExt, sync::Arc};
 
 use anyhow::{Context, Result, bail};
+use drover_controllers::Candidate;
+use drover_embedded::process::Identity;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
@@ -16,8 +18,32 @@ pub async fn run(target: &Target, options: ManagerOptions) -> Result<()> {
     start_logging();
     let management = Management::require(target).await?;
     let granted = Granted::new(&options, management.client.default_namespace())?;
-    let controllers = drover_controllers::run(management.client, Arc::new(granted), target.namespace.clone());
-    until_stopped(futures::FutureExt::map(controllers, Ok)).await
+    let (client, scope, identity) = (management.client, &target.namespace, Identity::own_name());
+    let mut candidate = Candidate::new(client.clone(), scope.as_deref(), &identity);
+    let mut has_lost = false;
+    let lead = async {
+        candidate.acquire(Identity::has_ended).await;
+        options.repair_every.map(|period| tokio::spawn(crate::repair::every(period, client.clone(), scope.clone())));
+        tokio::spawn(drover_controllers::run(client, Arc::new(granted), scope.clone()));
+        candidate.keep().await;
+        has_lost = true;
+        Ok(())
+    };
+    until_stopped(lead).await?;
+    if has_lost {
+        // Another manager may have acted meanwhile, so nothing in memory can be trusted. Not every manager has a supervisor.
+        tracing::warn!("the Lease is lost; starting afresh");
+        let mut arguments = std::env::args_os();
+        let mut afresh = std::process::Command::new(if cfg!(target_os = "linux") {
+            "/proc/self/exe".into()
+        } else {
+            std::env::current_exe()?
+        });
+        return Err(afresh.arg0(arguments.next().unwrap_or_default()).args(arguments).exec())
+            .context("cannot start afresh");
+    }
+    candidate.release().await;
+    Ok(())
 }
 
 pub async fn run_sim(target: &Target, options: SimOptions) -> Result<()> {

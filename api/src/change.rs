@@ -79,12 +79,11 @@ pub struct Forbidden {
 
 const UNSET: &str = "unset";
 /// Beside the version, the settings that can be changed on a running node.
-const ON_THE_NODE: &[&str] = &["bootstrap.kubeletArgs"];
+const ON_THE_NODE: &[&str] = &["bootstrap.kubeletArgs", "bootstrap.kubeadm"];
 
 impl Fingerprint {
     pub fn needs_work_on_node(&self, before: &Self) -> bool {
-        self.version != before.version
-            || ON_THE_NODE.iter().any(|field| self.fields.get(*field) != before.fields.get(*field))
+        self.version != before.version || ON_THE_NODE.iter().any(|field| self.differs(before, field))
     }
 }
 
@@ -160,7 +159,7 @@ impl<'a> Wanted<'a> {
                     Need::Nothing
                 }
                 EVICTING_TAINTS => Need::Drain,
-                field if ON_THE_NODE.contains(&field) => Need::NodeUpdate,
+                field if ON_THE_NODE.iter().any(|prefix| field.starts_with(prefix)) => Need::NodeUpdate,
                 _ => Need::NewVm,
             };
             differs(field, from, to, need);

@@ -43,6 +43,9 @@ pub struct ClusterSpec {
     /// Adds workers to a control plane that was made elsewhere, with kubeadm. It cannot change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub existing: Option<Existing>,
+    /// Nothing ends this cluster while it is set, not even deleting its namespace.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub deletion_protection: bool,
     /// Stops all action on this cluster and its Machines, deletion included.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
@@ -63,9 +66,31 @@ pub enum ProviderChoice {
 
 impl ClusterSpec {
     pub fn new(provider: ProviderChoice) -> Self {
-        let (credentials, api_server, cloud_provider, mirror, addons, relist, network, existing, paused) =
-            Default::default();
-        Self { provider, credentials, api_server, cloud_provider, mirror, addons, relist, network, existing, paused }
+        let (
+            credentials,
+            api_server,
+            cloud_provider,
+            mirror,
+            addons,
+            relist,
+            network,
+            existing,
+            deletion_protection,
+            paused,
+        ) = Default::default();
+        Self {
+            provider,
+            credentials,
+            api_server,
+            cloud_provider,
+            mirror,
+            addons,
+            relist,
+            network,
+            existing,
+            deletion_protection,
+            paused,
+        }
     }
 }
 
@@ -147,6 +172,9 @@ pub struct ClusterStatus {
     /// The version that the cluster's API server reports.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<Version>,
+    /// When the certificate in the administrator's kubeconfig expires. It is renewed half a year before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubeconfig_expires: Option<k8s_openapi::apimachinery::pkg::apis::meta::v1::Time>,
     /// What the last relist found.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub relist: Option<RelistStatus>,
@@ -160,6 +188,11 @@ pub struct ClusterStatus {
 impl Cluster {
     pub fn is_paused(&self) -> bool {
         self.spec.paused || keys::is_marked(&self.metadata, keys::PAUSED)
+    }
+
+    /// It has been deleted, and nothing protects it.
+    pub fn is_going(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some() && !self.spec.deletion_protection
     }
 
     /// The Secret that holds the administrator's kubeconfig.

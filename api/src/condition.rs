@@ -86,6 +86,12 @@ impl Verdict {
         Some(Self { ready: ready.status, activity, reason: ready.reason.clone(), message: ready.message.clone() })
     }
 
+    /// The same, provided that they describe the object's latest spec.
+    pub fn current(meta: &kube::core::ObjectMeta, conditions: &[Condition]) -> Option<Self> {
+        Self::read(conditions)
+            .filter(|_| conditions.iter().all(|condition| condition.observed_generation == meta.generation))
+    }
+
     pub fn conditions(&self, before: &[Condition], generation: Option<i64>, now: Timestamp) -> Vec<Condition> {
         let condition = |kind: &str, status: Truth| {
             let explains = kind == READY || status == Truth::True;

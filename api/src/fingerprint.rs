@@ -8,6 +8,9 @@ use crate::{MachineConfig, Version, is_default, names, to_json};
 
 pub(crate) const EVICTING_TAINTS: &str = "node.taints";
 
+pub const CERT_SANS: &str = "bootstrap.kubeadm.apiServer.certSANs";
+pub const ETCD: &str = "bootstrap.kubeadm.etcd";
+
 /// Each setting that differs from its default, by its path in the spec.
 ///
 /// Defaults are left out, so a field that a later drover adds changes no fingerprint.
@@ -34,6 +37,11 @@ impl Fingerprint {
             ("bootstrap.files", hidden(&bootstrap.files)),
             ("bootstrap.preCommands", hidden(&bootstrap.pre_commands)),
             ("bootstrap.postCommands", hidden(&bootstrap.post_commands)),
+            ("bootstrap.kubeadm.apiServer", hidden(&bootstrap.kubeadm.api_server.component)),
+            (CERT_SANS, shown(&bootstrap.kubeadm.api_server.cert_sans)),
+            ("bootstrap.kubeadm.controllerManager", hidden(&bootstrap.kubeadm.controller_manager)),
+            ("bootstrap.kubeadm.scheduler", hidden(&bootstrap.kubeadm.scheduler)),
+            (ETCD, shown(&bootstrap.kubeadm.etcd)),
             ("bootstrap.kubeletArgs", shown(&bootstrap.kubelet_args)),
         ];
         let fields = fields.into_iter().filter_map(|(path, value)| Some((path.to_owned(), value?))).collect();
@@ -42,6 +50,12 @@ impl Fingerprint {
 
     pub fn evicting_taints(&self) -> impl Iterator<Item = &str> {
         self.fields.get(EVICTING_TAINTS).into_iter().flat_map(|taints| taints.split(' '))
+    }
+
+    /// Whether any setting whose path has this prefix is different in `other`.
+    pub fn differs(&self, other: &Self, prefix: &str) -> bool {
+        let mut paths = self.fields.keys().chain(other.fields.keys()).filter(|path| path.starts_with(prefix));
+        paths.any(|path| self.fields.get(path) != other.fields.get(path))
     }
 
     pub fn checksum(&self) -> String {

@@ -31,6 +31,16 @@ pub const UPDATE_GRANTED: &str = "cluster.drover.dev/update-granted";
 pub const SPARE: &str = "cluster.drover.dev/spare";
 /// A new value makes a failed rollout, or a lone Machine's failed update, try again.
 pub const RETRY: &str = "cluster.drover.dev/retry";
+/// The request for a reboot that a pool's budget allows this Machine to carry out.
+pub const REBOOT_GRANTED: &str = "cluster.drover.dev/reboot-granted";
+/// When the repairer last asked something of a Machine.
+pub const REPAIR_ASKED: &str = "cluster.drover.dev/repair-asked";
+/// How many of the repairer's recreations in a row have failed in their turn.
+pub const RECREATIONS: &str = "cluster.drover.dev/recreations";
+/// The update policy that the upgrader puts back when it has finished.
+pub const POLICY_BEFORE: &str = "cluster.drover.dev/policy-before-upgrade";
+/// On a control plane Node: when the first of its certificates expires.
+pub const CERTIFICATES_EXPIRE: &str = "cluster.drover.dev/certificates-expire";
 /// How many VMs a Machine has given up under its own name.
 pub const VMS_REPLACED: &str = "cluster.drover.dev/vms-replaced";
 /// On a Node that drover is draining.
@@ -49,6 +59,11 @@ pub const MANAGER: &str = "drover-manager";
 
 /// The key that holds the kubeconfig in its Secret.
 pub const KUBECONFIG_KEY: &str = "value";
+
+/// The namespace and name of the Lease of the manager that serves one namespace, or all.
+pub fn lease(scope: Option<&str>) -> (&str, &'static str) {
+    scope.map_or(("kube-system", "drover-manager"), |namespace| (namespace, "drover-namespace-manager"))
+}
 
 pub fn annotation<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
     meta.annotations.as_ref()?.get(key).map(String::as_str)

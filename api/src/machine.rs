@@ -6,7 +6,9 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{AwsVm, GceVm, MachineStatus, Phase, Span, State, Verdict, Version, is_default};
+use crate::{
+    AwsVm, GceVm, Kubeadm, MachineStatus, Phase, RepairAction, RepairRequest, Span, State, Verdict, Version, is_default,
+};
 
 /// The VM and the Node that are wanted.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -26,6 +28,9 @@ pub struct MachineSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 63))]
     pub failure_domain: Option<String>,
+    /// Asks for a repair. The repairer sets it, and so can you.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub repair: Option<RepairRequest>,
     #[serde(flatten)]
     pub config: MachineConfig,
 }
@@ -201,6 +206,9 @@ pub struct Bootstrap {
     /// Flags of the kubelet, without their dashes, such as `max-pods: "64"`.
     #[serde(skip_serializing_if = "is_default")]
     pub kubelet_args: BTreeMap<String, String>,
+    /// For the control plane: the settings of its components. They survive upgrades.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kubeadm: Kubeadm,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -221,6 +229,12 @@ impl Machine {
     /// The provider id of the Machine's VM, once it has one.
     pub fn vm_id(&self) -> Option<&str> {
         self.spec.provider_id.as_deref().filter(|id| !id.is_empty())
+    }
+
+    /// The repair that has been asked for, and has not been carried out.
+    pub fn pending_repair(&self) -> Option<RepairAction> {
+        let asked = self.spec.repair?;
+        (asked.requests > self.record()?.repairs).then_some(asked.action)
     }
 
     pub fn vms_replaced(&self) -> u32 {

@@ -33,6 +33,12 @@ pub struct MachineStatus {
     /// What is being applied.
     #[serde(skip_serializing_if = "is_default")]
     pub in_progress: Option<InProgress>,
+    /// The Node's other conditions, but for the usual ones while all is well.
+    #[serde(skip_serializing_if = "is_default")]
+    pub node_conditions: Vec<crate::NodeCondition>,
+    /// For the control plane: when the first of the node's certificates expires. They are renewed 90 days before.
+    #[serde(skip_serializing_if = "is_default")]
+    pub certificates_expire: Option<Time>,
     /// Ready means that the Node is Ready and in service.
     pub conditions: Vec<Condition>,
     /// The generation that this status describes.
@@ -57,6 +63,7 @@ pub enum Phase {
     Unhealthy,
     Unknown,
     Updating,
+    Repairing,
     Draining,
     Deleting,
     Failed,
@@ -66,7 +73,7 @@ impl Phase {
     pub fn state(self) -> State {
         match self {
             Self::Waiting | Self::Provisioning | Self::Joining => State::Pending,
-            Self::Ready | Self::Unhealthy | Self::Unknown | Self::Updating => State::Running,
+            Self::Ready | Self::Unhealthy | Self::Unknown | Self::Updating | Self::Repairing => State::Running,
             Self::Draining | Self::Deleting => State::Terminating,
             Self::Failed => State::Failed,
         }
@@ -111,6 +118,7 @@ pub struct Operation {
 pub enum OperationKind {
     Create,
     Update,
+    Repair,
     Delete,
 }
 
@@ -129,6 +137,8 @@ pub enum Step {
     PreDrainHook,
     Drain,
     Apply,
+    Reboot,
+    LeaveEtcd,
     PreTerminateHook,
     Terminate,
     DeleteNode,

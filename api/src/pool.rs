@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Condition, MachineConfig, Rollout, Span, is_default};
+use crate::{Condition, MachineConfig, RepairPolicy, Rollout, Span, is_default};
 
 /// The Machines that are wanted.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -62,6 +62,9 @@ pub struct PoolSpec {
     /// Which Machines a scale-down takes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub deletion: PoolDeletion,
+    /// When the repairer takes a Machine for broken, and what it tries.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub repair: RepairPolicy,
     /// Labels that find the pool's Machines. The manager fills it in, and puts these labels on each Machine.
     #[serde(default, skip_serializing_if = "is_default")]
     pub selector: Option<Selector>,
@@ -77,6 +80,7 @@ impl PoolSpec {
             failure_domains: Vec::new(),
             min_ready: Span::default(),
             deletion: PoolDeletion::default(),
+            repair: RepairPolicy::default(),
             selector: None,
             template: Template { metadata: TemplateMeta::default(), spec: config },
         }

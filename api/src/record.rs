@@ -91,6 +91,9 @@ pub struct MachineRecord {
     pub tags: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub update: Option<Update>,
+    /// The last request for a repair that has been answered.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub repairs: u32,
 }
 
 /// An update that is under way, or that failed. It is frozen when it begins, so that a later edit waits its turn.
@@ -100,16 +103,34 @@ pub struct Update {
     pub to: Fingerprint,
     pub method: Method,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub purpose: Purpose,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kubeadm: crate::Kubeadm,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub kubelet_args: BTreeMap<String, String>,
     /// The Machine's retry annotation when the update began.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retry: Option<String>,
-    /// Drain, Apply or Terminate.
+    /// Drain, and then Apply, Reboot or Terminate.
     pub step: Step,
     /// When that step began.
     pub since: Timestamp,
     #[serde(default, skip_serializing_if = "is_default")]
     pub failure: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Purpose {
+    /// The spec has changed.
+    #[default]
+    Change,
+    RenewCertificates,
+    /// `boot` is the Node's boot id from before, if it was Ready.
+    Repair {
+        request: u32,
+        boot: Option<String>,
+    },
 }
 
 impl MachineRecord {
@@ -145,6 +166,7 @@ impl Machine {
                 provider_id,
                 tags: BTreeMap::new(),
                 update: None,
+                repairs: self.spec.repair.map_or(0, |asked| asked.requests),
                 launched_at: self.creation_timestamp()?.0,
                 vm_type: applied.vm_type,
                 image_id: applied.image_id,

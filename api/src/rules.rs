@@ -159,6 +159,13 @@ pub fn set(root: &mut Value) {
 
 pub fn deployment(root: &mut Value) {
     pool(root);
+    let budget = format!("({}) || ({})", is_set("self", "rollout.maxSurge"), is_set("self", "rollout.maxUnavailable"));
+    let rule = format!("{} != 'ControlPlane' || !({budget})", value_or("self", "template.spec.role", "Worker"));
+    check(
+        at(root, "spec"),
+        &rule,
+        "a control plane changes one member at a time; remove rollout.maxSurge and rollout.maxUnavailable",
+    );
     let zero = |field| format!("has(self.{field}) && string(self.{field}).matches('^0+%?$')");
     let stuck = format!("!({} && {})", zero("maxSurge"), zero("maxUnavailable"));
     check(at(root, "spec.rollout"), &stuck, "maxSurge and maxUnavailable are both 0, so nothing could move; raise one");
@@ -180,6 +187,7 @@ fn pool(root: &mut Value) {
     labels(at(spec, "template.metadata.labels"));
     labels(at(spec, "selector.matchLabels"));
     qualified_keys(at(spec, "template.metadata.annotations"));
+    at(spec, "repair.steps")["x-kubernetes-list-type"] = json!("set");
     let domains = at(spec, "failureDomains");
     domains["x-kubernetes-list-type"] = json!("set");
     matches(&mut domains["items"], LABEL_VALUE, "is not the name of a zone, such as eu-west-1a");
@@ -202,6 +210,14 @@ fn config(spec: &mut Value) {
         &format!("a control plane's version must be {oldest} or later"),
     );
 
+    check(
+        spec,
+        &format!("{is_control_plane} || !({})", is_set("self", "bootstrap.kubeadm")),
+        "bootstrap.kubeadm is for the role ControlPlane; remove it",
+    );
+    for component in ["apiServer", "controllerManager", "scheduler", "etcd"] {
+        flags(at(spec, &format!("bootstrap.kubeadm.{component}.extraArgs")), 4096);
+    }
     let version = "^v?1[.](0|[1-9][0-9]{0,2})[.](0|[1-9][0-9]{0,2})([+][-0-9A-Za-z.]+)?$";
     matches(at(spec, "version"), version, "is not a Kubernetes version; write all three numbers, as in v1.34.3");
     one_of(at(spec, "vm.image"), &["id", "name"]);
@@ -233,12 +249,7 @@ fn config(spec: &mut Value) {
     matches(at(files, "permissions"), "^[0-7]{3,4}$", "is not an octal mode, such as 0644");
 
     let arguments = at(spec, "bootstrap.kubeletArgs");
-    bounded_map(arguments, 1024);
-    check(
-        arguments,
-        "self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))",
-        "write each flag without its dashes, as in max-pods",
-    );
+    flags(arguments, 1024);
     check(arguments, "!('provider-id' in self)", "drover sets provider-id itself; remove it");
     // The kubelet's flags pass through an environment file, which systemd splits at spaces and unquotes.
     let plain = r"^[^[:space:][:cntrl:]\\x22\\x27\\x5c]*$";
@@ -246,6 +257,15 @@ fn config(spec: &mut Value) {
         &mut arguments["additionalProperties"],
         plain,
         "cannot reach the kubelet; remove spaces, quotes and backslashes",
+    );
+}
+
+fn flags(map: &mut Value, value_length: u32) {
+    bounded_map(map, value_length);
+    check(
+        map,
+        "self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))",
+        "write each flag without its dashes, as in max-pods",
     );
 }
 

@@ -166,6 +166,9 @@ spec:
                 x-kubernetes-validations:
                 - message: "set exactly one of: ambient, secretRef, assumeRole, impersonate"
                   rule: "(has(self.ambient) ? 1 : 0) + (has(self.secretRef) ? 1 : 0) + (has(self.assumeRole) ? 1 : 0) + (has(self.impersonate) ? 1 : 0) == 1"
+              deletionProtection:
+                description: Nothing ends this cluster while it is set, not even deleting its namespace.
+                type: boolean
               existing:
                 description: >-
                   Adds workers to a control plane that was made elsewhere, with kubeadm. It
@@ -503,6 +506,12 @@ spec:
                   Whether the cluster has ever answered. Once it has, `kubeadm init` never runs
                   for it again.
                 type: boolean
+              kubeconfigExpires:
+                description: >-
+                  When the certificate in the administrator's kubeconfig expires. It is renewed
+                  half a year before.
+                format: date-time
+                type: string
               observedGeneration:
                 description: The generation that this status describes.
                 format: int64

@@ -90,6 +90,194 @@ spec:
                       type: object
                     maxItems: 64
                     type: array
+                  kubeadm:
+                    description: "For the control plane: the settings of its components. They survive upgrades."
+                    properties:
+                      apiServer:
+                        description: The API server.
+                        properties:
+                          certSANs:
+                            description: More host names and addresses for its certificate.
+                            items:
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            maxItems: 32
+                            type: array
+                          extraArgs:
+                            additionalProperties:
+                              maxLength: 4096
+                              type: string
+                            description: Flags, without their dashes.
+                            maxProperties: 64
+                            type: object
+                            x-kubernetes-validations:
+                            - message: write each flag without its dashes, as in max-pods
+                              rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
+                          extraVolumes:
+                            description: >-
+                              Files and directories of the node to mount, such as those from
+                              `bootstrap.files`.
+                            items:
+                              properties:
+                                hostPath:
+                                  description: The path on the node.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                                mountPath:
+                                  description: The path in the container.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                                name:
+                                  description: The volume's name.
+                                  maxLength: 63
+                                  minLength: 1
+                                  type: string
+                                pathType:
+                                  description: "What must be at `hostPath`. Default: anything."
+                                  enum:
+                                  - Directory
+                                  - DirectoryOrCreate
+                                  - File
+                                  - FileOrCreate
+                                  - Socket
+                                  type: string
+                                readOnly:
+                                  description: "Default: false."
+                                  type: boolean
+                              required:
+                              - hostPath
+                              - mountPath
+                              - name
+                              type: object
+                            maxItems: 16
+                            type: array
+                        type: object
+                      controllerManager:
+                        description: The controller manager.
+                        properties:
+                          extraArgs:
+                            additionalProperties:
+                              maxLength: 4096
+                              type: string
+                            description: Flags, without their dashes.
+                            maxProperties: 64
+                            type: object
+                            x-kubernetes-validations:
+                            - message: write each flag without its dashes, as in max-pods
+                              rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
+                          extraVolumes:
+                            description: >-
+                              Files and directories of the node to mount, such as those from
+                              `bootstrap.files`.
+                            items:
+                              properties:
+                                hostPath:
+                                  description: The path on the node.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                                mountPath:
+                                  description: The path in the container.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                                name:
+                                  description: The volume's name.
+                                  maxLength: 63
+                                  minLength: 1
+                                  type: string
+                                pathType:
+                                  description: "What must be at `hostPath`. Default: anything."
+                                  enum:
+                                  - Directory
+                                  - DirectoryOrCreate
+                                  - File
+                                  - FileOrCreate
+                                  - Socket
+                                  type: string
+                                readOnly:
+                                  description: "Default: false."
+                                  type: boolean
+                              required:
+                              - hostPath
+                              - mountPath
+                              - name
+                              type: object
+                            maxItems: 16
+                            type: array
+                        type: object
+                      etcd:
+                        description: etcd.
+                        properties:
+                          extraArgs:
+                            additionalProperties:
+                              maxLength: 4096
+                              type: string
+                            description: Flags, without their dashes.
+                            maxProperties: 64
+                            type: object
+                            x-kubernetes-validations:
+                            - message: write each flag without its dashes, as in max-pods
+                              rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
+                        type: object
+                      scheduler:
+                        description: The scheduler.
+                        properties:
+                          extraArgs:
+                            additionalProperties:
+                              maxLength: 4096
+                              type: string
+                            description: Flags, without their dashes.
+                            maxProperties: 64
+                            type: object
+                            x-kubernetes-validations:
+                            - message: write each flag without its dashes, as in max-pods
+                              rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
+                          extraVolumes:
+                            description: >-
+                              Files and directories of the node to mount, such as those from
+                              `bootstrap.files`.
+                            items:
+                              properties:
+                                hostPath:
+                                  description: The path on the node.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                                mountPath:
+                                  description: The path in the container.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  type: string
+                                name:
+                                  description: The volume's name.
+                                  maxLength: 63
+                                  minLength: 1
+                                  type: string
+                                pathType:
+                                  description: "What must be at `hostPath`. Default: anything."
+                                  enum:
+                                  - Directory
+                                  - DirectoryOrCreate
+                                  - File
+                                  - FileOrCreate
+                                  - Socket
+                                  type: string
+                                readOnly:
+                                  description: "Default: false."
+                                  type: boolean
+                              required:
+                              - hostPath
+                              - mountPath
+                              - name
+                              type: object
+                            maxItems: 16
+                            type: array
+                        type: object
+                    type: object
                   kubeletArgs:
                     additionalProperties:
                       maxLength: 1024
@@ -224,6 +412,25 @@ spec:
                 description: The VM's id, as its Node reports it. drover sets it.
                 maxLength: 512
                 type: string
+              repair:
+                description: Asks for a repair. The repairer sets it, and so can you.
+                properties:
+                  action:
+                    description: Reboot or Recreate.
+                    enum:
+                    - Reboot
+                    - Recreate
+                    type: string
+                  requests:
+                    description: Raising it asks for the action once.
+                    format: int32
+                    maximum: 2147483647.0
+                    minimum: 1.0
+                    type: integer
+                required:
+                - action
+                - requests
+                type: object
               role:
                 description: "Worker or ControlPlane. Default: Worker. It cannot change."
                 enum:
@@ -397,6 +604,10 @@ spec:
               rule: "!(has(self.role) && self.role == 'ControlPlane') || !has(self.vm) || !has(self.vm.capacity) || self.vm.capacity == 'OnDemand'"
             - message: a control plane's version must be v1.31.0 or later
               rule: "!(has(self.role) && self.role == 'ControlPlane') || !self.version.matches('^v?1[.]([12]?[0-9]|30)[.]')"
+            - message: bootstrap.kubeadm is for the role ControlPlane; remove it
+              rule: >-
+                (has(self.role) && self.role == 'ControlPlane') || !(has(self.bootstrap) &&
+                has(self.bootstrap.kubeadm))
             - message: providerID cannot be changed or removed; keep it, or use kubectl apply
               rule: "!has(oldSelf.providerID) || (has(self.providerID) && (self.providerID in ['', oldSelf.providerID] || oldSelf.providerID == ''))"
           status:
@@ -442,6 +653,10 @@ spec:
                 - type
                 - version
                 type: object
+              certificatesExpire:
+                description: "For the control plane: when the first of the node's certificates expires. They are renewed 90 days before."
+                format: date-time
+                type: string
               conditions:
                 description: Ready means that the Node is Ready and in service.
                 items:
@@ -540,6 +755,8 @@ spec:
                     - PreDrainHook
                     - Drain
                     - Apply
+                    - Reboot
+                    - LeaveEtcd
                     - PreTerminateHook
                     - Terminate
                     - DeleteNode
@@ -549,6 +766,7 @@ spec:
                     enum:
                     - Create
                     - Update
+                    - Repair
                     - Delete
                     type: string
                 required:
@@ -558,6 +776,32 @@ spec:
                 - state
                 - type
                 type: object
+              nodeConditions:
+                description: The Node's other conditions, but for the usual ones while all is well.
+                items:
+                  properties:
+                    since:
+                      description: When it took that status.
+                      format: date-time
+                      type: string
+                    status:
+                      description: "Its status, in quotes: \"True\", \"False\" or \"Unknown\"."
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: The condition's type, such as KernelDeadlock.
+                      maxLength: 316
+                      minLength: 1
+                      type: string
+                  required:
+                  - since
+                  - status
+                  - type
+                  type: object
+                type: array
               nodeRef:
                 description: The Machine's Node.
                 properties:
@@ -583,6 +827,7 @@ spec:
                 - Unhealthy
                 - Unknown
                 - Updating
+                - Repairing
                 - Draining
                 - Deleting
                 - Failed

@@ -98,6 +98,67 @@ spec:
                   rule: >-
                     self != '' &&
                     self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+              repair:
+                description: When the repairer takes a Machine for broken, and what it tries.
+                properties:
+                  conditions:
+                    description: "Conditions of a Node that make it unhealthy even while it is Ready. Default: the repairer's flag, which is none."
+                    items:
+                      properties:
+                        status:
+                          description: "Its status, in quotes: \"True\", \"False\" or \"Unknown\"."
+                          enum:
+                          - "True"
+                          - "False"
+                          - Unknown
+                          type: string
+                        type:
+                          description: The condition's type, such as KernelDeadlock.
+                          maxLength: 316
+                          minLength: 1
+                          type: string
+                      required:
+                      - status
+                      - type
+                      type: object
+                    maxItems: 16
+                    type: array
+                  joinTimeout:
+                    description: "How long after its launch a VM may take to join. Default: the repairer's flag, which is 15m."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - messageExpression: "'\"' + self + '\" is not a duration; write it as 90s, 15m or 1h30m'"
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+                  maxUnhealthy:
+                    description: "With more Machines down than this, none is repaired. One always is. Default: the repairer's flag, which is 40%."
+                    maxLength: 8
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: is not a number of Machines; write it as 1 or 25%
+                      rule: string(self).matches('^([0-9]{1,4}|[0-9]{1,2}%|100%)$')
+                  steps:
+                    description: "What to try, in order. An empty list turns repair off. Default: the repairer's flag, which is Reboot, then Recreate."
+                    items:
+                      enum:
+                      - Reboot
+                      - Recreate
+                      type: string
+                    maxItems: 2
+                    type: array
+                    x-kubernetes-list-type: set
+                  unhealthyAfter:
+                    description: "How long a Machine may be unhealthy before each step. Default: the repairer's flag, which is 5m."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - messageExpression: "'\"' + self + '\" is not a duration; write it as 90s, 15m or 1h30m'"
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+                type: object
               replicas:
                 description: >-
                   How many Machines to keep. If it is left out, the manager writes back the last
@@ -206,6 +267,194 @@ spec:
                               type: object
                             maxItems: 64
                             type: array
+                          kubeadm:
+                            description: "For the control plane: the settings of its components. They survive upgrades."
+                            properties:
+                              apiServer:
+                                description: The API server.
+                                properties:
+                                  certSANs:
+                                    description: More host names and addresses for its certificate.
+                                    items:
+                                      maxLength: 253
+                                      minLength: 1
+                                      type: string
+                                    maxItems: 32
+                                    type: array
+                                  extraArgs:
+                                    additionalProperties:
+                                      maxLength: 4096
+                                      type: string
+                                    description: Flags, without their dashes.
+                                    maxProperties: 64
+                                    type: object
+                                    x-kubernetes-validations:
+                                    - message: write each flag without its dashes, as in max-pods
+                                      rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
+                                  extraVolumes:
+                                    description: >-
+                                      Files and directories of the node to mount, such as those from
+                                      `bootstrap.files`.
+                                    items:
+                                      properties:
+                                        hostPath:
+                                          description: The path on the node.
+                                          maxLength: 1024
+                                          minLength: 1
+                                          type: string
+                                        mountPath:
+                                          description: The path in the container.
+                                          maxLength: 1024
+                                          minLength: 1
+                                          type: string
+                                        name:
+                                          description: The volume's name.
+                                          maxLength: 63
+                                          minLength: 1
+                                          type: string
+                                        pathType:
+                                          description: "What must be at `hostPath`. Default: anything."
+                                          enum:
+                                          - Directory
+                                          - DirectoryOrCreate
+                                          - File
+                                          - FileOrCreate
+                                          - Socket
+                                          type: string
+                                        readOnly:
+                                          description: "Default: false."
+                                          type: boolean
+                                      required:
+                                      - hostPath
+                                      - mountPath
+                                      - name
+                                      type: object
+                                    maxItems: 16
+                                    type: array
+                                type: object
+                              controllerManager:
+                                description: The controller manager.
+                                properties:
+                                  extraArgs:
+                                    additionalProperties:
+                                      maxLength: 4096
+                                      type: string
+                                    description: Flags, without their dashes.
+                                    maxProperties: 64
+                                    type: object
+                                    x-kubernetes-validations:
+                                    - message: write each flag without its dashes, as in max-pods
+                                      rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
+                                  extraVolumes:
+                                    description: >-
+                                      Files and directories of the node to mount, such as those from
+                                      `bootstrap.files`.
+                                    items:
+                                      properties:
+                                        hostPath:
+                                          description: The path on the node.
+                                          maxLength: 1024
+                                          minLength: 1
+                                          type: string
+                                        mountPath:
+                                          description: The path in the container.
+                                          maxLength: 1024
+                                          minLength: 1
+                                          type: string
+                                        name:
+                                          description: The volume's name.
+                                          maxLength: 63
+                                          minLength: 1
+                                          type: string
+                                        pathType:
+                                          description: "What must be at `hostPath`. Default: anything."
+                                          enum:
+                                          - Directory
+                                          - DirectoryOrCreate
+                                          - File
+                                          - FileOrCreate
+                                          - Socket
+                                          type: string
+                                        readOnly:
+                                          description: "Default: false."
+                                          type: boolean
+                                      required:
+                                      - hostPath
+                                      - mountPath
+                                      - name
+                                      type: object
+                                    maxItems: 16
+                                    type: array
+                                type: object
+                              etcd:
+                                description: etcd.
+                                properties:
+                                  extraArgs:
+                                    additionalProperties:
+                                      maxLength: 4096
+                                      type: string
+                                    description: Flags, without their dashes.
+                                    maxProperties: 64
+                                    type: object
+                                    x-kubernetes-validations:
+                                    - message: write each flag without its dashes, as in max-pods
+                                      rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
+                                type: object
+                              scheduler:
+                                description: The scheduler.
+                                properties:
+                                  extraArgs:
+                                    additionalProperties:
+                                      maxLength: 4096
+                                      type: string
+                                    description: Flags, without their dashes.
+                                    maxProperties: 64
+                                    type: object
+                                    x-kubernetes-validations:
+                                    - message: write each flag without its dashes, as in max-pods
+                                      rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
+                                  extraVolumes:
+                                    description: >-
+                                      Files and directories of the node to mount, such as those from
+                                      `bootstrap.files`.
+                                    items:
+                                      properties:
+                                        hostPath:
+                                          description: The path on the node.
+                                          maxLength: 1024
+                                          minLength: 1
+                                          type: string
+                                        mountPath:
+                                          description: The path in the container.
+                                          maxLength: 1024
+                                          minLength: 1
+                                          type: string
+                                        name:
+                                          description: The volume's name.
+                                          maxLength: 63
+                                          minLength: 1
+                                          type: string
+                                        pathType:
+                                          description: "What must be at `hostPath`. Default: anything."
+                                          enum:
+                                          - Directory
+                                          - DirectoryOrCreate
+                                          - File
+                                          - FileOrCreate
+                                          - Socket
+                                          type: string
+                                        readOnly:
+                                          description: "Default: false."
+                                          type: boolean
+                                      required:
+                                      - hostPath
+                                      - mountPath
+                                      - name
+                                      type: object
+                                    maxItems: 16
+                                    type: array
+                                type: object
+                            type: object
                           kubeletArgs:
                             additionalProperties:
                               maxLength: 1024
@@ -488,6 +737,10 @@ spec:
                       rule: "!(has(self.role) && self.role == 'ControlPlane') || !has(self.vm) || !has(self.vm.capacity) || self.vm.capacity == 'OnDemand'"
                     - message: a control plane's version must be v1.31.0 or later
                       rule: "!(has(self.role) && self.role == 'ControlPlane') || !self.version.matches('^v?1[.]([12]?[0-9]|30)[.]')"
+                    - message: bootstrap.kubeadm is for the role ControlPlane; remove it
+                      rule: >-
+                        (has(self.role) && self.role == 'ControlPlane') || !(has(self.bootstrap) &&
+                        has(self.bootstrap.kubeadm))
                 required:
                 - spec
                 type: object

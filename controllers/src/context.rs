@@ -37,19 +37,20 @@ pub struct Queues {
     pub launch: Arc<Queue>,
     pub vms: Arc<Queue>,
     pub relist: Arc<Queue>,
+    pub control_plane: Arc<Queue>,
 }
 
 impl Context {
     pub fn new(client: Client, connector: Arc<dyn Connector>) -> Self {
-        let [cluster, deployment, set, machine, launch, vms, relist] =
-            ["cluster", "deployment", "set", "machine", "launch", "vms", "relist"].map(Queue::new);
+        let [cluster, deployment, set, machine, launch, vms, relist, control_plane] =
+            ["cluster", "deployment", "set", "machine", "launch", "vms", "relist", "control-plane"].map(Queue::new);
         Self {
             clusters: Store::new(client.clone()),
             deployments: Store::new(client.clone()),
             sets: Store::new(client.clone()),
             machines: Store::new(client.clone()),
             launches: Store::new(client.clone()),
-            queues: Queues { cluster, deployment, set, machine, launch, vms, relist },
+            queues: Queues { cluster, deployment, set, machine, launch, vms, relist, control_plane },
             sites: Mutex::default(),
             pools: Mutex::default(),
             client,

@@ -13,11 +13,14 @@
 //! | `launch` | Cluster | which waiting Machines share a launch |
 //! | `vms` | Cluster | when to describe and terminate VMs, in batches |
 //! | `relist` | Cluster | which VMs have no Machine |
+//! | `control_plane` | Cluster | which etcd member may join, leave or be disrupted |
 
 mod bootstrap;
 mod cluster;
 mod context;
+mod control_plane;
 mod launch;
+mod lease;
 mod machine;
 mod managed;
 mod pool;
@@ -31,10 +34,11 @@ mod workload;
 use std::sync::Arc;
 
 use drover_provider::Connector;
+pub use lease::Candidate;
 pub use pool::preview;
 pub use workload::{drain, kubeconfig, leftovers};
 
-/// Runs the controllers over one namespace or all, until the future is dropped.
+/// Runs the controllers over one namespace or all, for as long as a [`Candidate`] keeps its Lease.
 pub async fn run(client: kube::Client, connector: Arc<dyn Connector>, namespace: Option<String>) {
     let cx = Arc::new(context::Context::new(client, connector));
     wiring::connect(&cx);

@@ -60,9 +60,7 @@ fn judge(vm: &Vm, owners: &Owners, prune: bool, now: Timestamp) -> Fate {
 }
 
 pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
-    let is_active = |cluster: &Cluster| {
-        !cluster.is_paused() && cluster.metadata.deletion_timestamp.is_none() && cluster.record().provisioned
-    };
+    let is_active = |cluster: &Cluster| !cluster.is_paused() && !cluster.is_going() && cluster.record().provisioned;
     let Some((cluster, site)) = cx.cluster(&key).filter(|(cluster, _)| is_active(cluster)) else {
         return Ok(Next::default());
     };

@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use crate::{
     cluster,
     context::{Context, group},
-    launch, machine,
+    control_plane, launch, machine,
     runtime::{Key, cloud},
     vms,
     workload::{Link, LinkTask},
@@ -42,6 +42,9 @@ pub struct Site {
     pub pinning: tokio::sync::Mutex<()>,
     /// By the Machine's uid.
     pub looks: Mutex<HashMap<String, machine::Look>>,
+    pub etcd: Mutex<control_plane::Memory>,
+    /// Whether the namespace is being deleted, and when that was read. It is asked only for a protected cluster.
+    pub namespace_is_going: Mutex<Option<(bool, Instant)>>,
     connection: Mutex<Option<Connection>>,
 }
 
@@ -94,17 +97,26 @@ pub struct ClusterView {
     /// It is being deleted, and its own controllers still have things in the cloud to delete first.
     pub is_clearing: bool,
     pub has_workers: bool,
+    /// How many control plane Machines have a VM, or had one.
+    pub control_plane_vms: usize,
+    /// Some control plane Machine is not being deleted.
+    pub expects_control_plane: bool,
+    pub etcd: control_plane::Clearance,
+    /// It is protected, and its namespace is being deleted.
+    pub must_outlive_namespace: bool,
 }
 
 impl Site {
     pub fn new(key: Key, uid: Option<String>) -> Self {
         let (infrastructure, link, link_task, growing, cluster, launcher, vms, looks) = Default::default();
-        let (relist, offers, pinning, connection) = Default::default();
+        let (relist, offers, pinning, connection, etcd, namespace_is_going) = Default::default();
         Self {
             relist,
             offers,
             pinning,
             connection,
+            etcd,
+            namespace_is_going,
             key,
             uid,
             lanes: Semaphore::new(LANES),
@@ -123,9 +135,29 @@ impl Site {
         self.link.lock().clone()
     }
 
+    /// Drops the link's connections, and has the cluster controller make new ones.
+    pub fn reconnect(&self, cx: &Context) {
+        *self.link_task.lock() = None;
+        *self.link.lock() = Link::Connecting;
+        cx.queues.cluster.wake(&self.key);
+    }
+
+    /// Kubernetes waits five seconds between marking a namespace and deleting what is in it, so a recent answer holds.
+    pub async fn look_at_namespace(&self, cx: &Context) -> crate::runtime::Result<()> {
+        if self.namespace_is_going.lock().is_none_or(|(_, read)| read.elapsed() > Duration::from_secs(1)) {
+            let (namespaces, asked) =
+                (kube::Api::<k8s_openapi::api::core::v1::Namespace>::all(cx.client.clone()), Instant::now());
+            let namespace = crate::runtime::api(namespaces.get_metadata(self.key.namespace())).await?;
+            *self.namespace_is_going.lock() = Some((namespace.metadata.deletion_timestamp.is_some(), asked));
+        }
+        Ok(())
+    }
+
     pub fn view(&self, cx: &Context, cluster: &Cluster) -> ClusterView {
         let record = cluster.record();
         let mut members = cx.machines.all_in(&group::control_plane(&self.key));
+        let control_plane_vms = members.iter().filter(|machine| machine.vm_id().is_some()).count();
+        let expects_control_plane = members.iter().any(|machine| !machine.is_deleting());
         members.retain(|machine| machine.state() != Some(drover_api::State::Failed));
         let launched =
             |machine: &drover_api::Machine| machine.vm_id().is_some() || launch::of_machine(cx, machine).is_some();
@@ -135,10 +167,12 @@ impl Site {
         };
         let starting = members.iter().filter(|machine| !record.initialized || !has_joined(machine));
         let starting = starting.min_by_key(|machine| (!launched(machine), machine.metadata.creation_timestamp.clone()));
-        let deleting = cluster.metadata.deletion_timestamp.is_some();
+        let deleting = cluster.is_going();
         let is_external =
             cluster.spec.cloud_provider == drover_api::CloudProvider::External && cluster.spec.existing.is_none();
         ClusterView {
+            control_plane_vms,
+            expects_control_plane,
             paused: cluster.is_paused(),
             deleting,
             is_clearing: deleting && is_external && record.initialized && !self.cluster.lock().is_cleared,
@@ -151,6 +185,9 @@ impl Site {
                 .find(|machine| launched(machine))
                 .and_then(|machine| machine.metadata.name.clone()),
             starting: starting.and_then(|machine| machine.metadata.name.clone()),
+            etcd: self.etcd.lock().clearance.clone(),
+            must_outlive_namespace: cluster.spec.deletion_protection
+                && self.namespace_is_going.lock().is_some_and(|(is_going, _)| is_going),
             has_workers: cx.machines.has_any(&group::workers(&self.key)),
         }
     }

@@ -66,6 +66,8 @@ pub enum Order {
     Retag(TagChange),
     /// Reads its console for the n-th time.
     Console(u32),
+    /// For this request.
+    Reboot(u32),
 }
 
 struct Pending {
@@ -232,6 +234,7 @@ async fn carry_out_orders(cx: &Context, cluster: &drover_api::Cluster, site: &Si
             let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
             match order {
                 Order::Retag(change) => provider.retag(&cluster, ids, change).await.map(|()| String::new()),
+                Order::Reboot(_) => provider.reboot(&cluster, ids).await.map(|()| String::new()),
                 Order::Console(_) => {
                     provider.console(&cluster, &ids[0]).await.map(|output| crate::machine::console::excerpt(&output))
                 }

@@ -43,6 +43,7 @@ pub fn start(cx: &Arc<Context>) {
     run(cx, &queues.launch, launch::reconcile);
     run(cx, &queues.vms, vms::reconcile);
     run(cx, &queues.relist, crate::relist::reconcile);
+    run(cx, &queues.control_plane, crate::control_plane::reconcile);
 
     wake_all(&queues.cluster, cx.clusters.keys());
     wake_all(&queues.launch, cx.clusters.keys());
@@ -58,7 +59,7 @@ fn wake_all(queue: &Arc<Queue>, keys: Vec<Key>) {
 
 /// Something has changed that all the cluster's objects depend on.
 pub fn wake_cluster(cx: &Context, cluster: &Key) {
-    [&cx.queues.cluster, &cx.queues.launch, &cx.queues.vms, &cx.queues.relist]
+    [&cx.queues.cluster, &cx.queues.launch, &cx.queues.vms, &cx.queues.relist, &cx.queues.control_plane]
         .iter()
         .for_each(|queue| queue.wake(cluster));
     wake_all(&cx.queues.machine, cx.machines.keys_in(&group::cluster(cluster)));
@@ -69,6 +70,10 @@ pub fn wake_pools(cx: &Context, cluster: &Key) {
     let members = group::cluster(cluster);
     wake_all(&cx.queues.set, cx.sets.keys_in(&members));
     wake_all(&cx.queues.deployment, cx.deployments.keys_in(&members));
+}
+
+pub fn wake_control_plane(cx: &Context, cluster: &Key) {
+    wake_all(&cx.queues.machine, cx.machines.keys_in(&group::control_plane(cluster)));
 }
 
 pub fn wake_unbound(cx: &Context, cluster: &Key) {
@@ -95,6 +100,11 @@ fn cluster_changed(cx: &Context, change: &Change<Cluster>) {
 
 fn deployment_changed(cx: &Context, change: &Change<MachineDeployment>) {
     cx.queues.deployment.wake(&change.key);
+    for control_plane in
+        change.states().filter(|deployment| deployment.spec.pool.template.spec.role == drover_api::Role::ControlPlane)
+    {
+        cx.queues.control_plane.wake(&Key::beside(&control_plane.metadata, &control_plane.spec.pool.cluster_name));
+    }
     pool_changed(cx, change, |deployment| &deployment.spec.pool.cluster_name);
 }
 
@@ -133,7 +143,8 @@ fn machine_changed(cx: &Context, change: &Change<Machine>) {
     }
     // Control plane Machines wait for each other, and for the last worker to go.
     if control_plane || (change.after.is_none() && !cx.machines.has_any(&group::workers(&cluster))) {
-        wake_all(&cx.queues.machine, cx.machines.keys_in(&group::control_plane(&cluster)));
+        wake_control_plane(cx, &cluster);
+        cx.queues.control_plane.wake(&cluster);
     }
 }
 

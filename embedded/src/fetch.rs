@@ -79,6 +79,43 @@ impl Cache {
         Ok(target)
     }
 
+    /// Whether a version can be fetched, or has been.
+    pub async fn has_release(&self, version: &str) -> Result<bool> {
+        match &self.source {
+            _ if self.kubernetes_dir(version).exists() => Ok(true),
+            Source::Conda(micromamba) => Ok(conda_releases(micromamba).await?.iter().any(|known| known == version)),
+            Source::Official { kubernetes, .. } => {
+                let answer = http()?
+                    .get(format!("{kubernetes}/release/{version}/bin/linux/amd64/kubelet.sha256"))
+                    .send()
+                    .await?;
+                Ok(answer.status() != reqwest::StatusCode::NOT_FOUND && answer.error_for_status().is_ok())
+            }
+        }
+    }
+
+    /// Releases of a minor version, among them the newest.
+    pub async fn releases_of(&self, minor: u16) -> Result<Vec<String>> {
+        let mut found = match &self.source {
+            Source::Conda(micromamba) => conda_releases(micromamba).await?,
+            Source::Official { kubernetes, .. } => {
+                vec![
+                    http()?
+                        .get(format!("{kubernetes}/release/stable-1.{minor}.txt"))
+                        .send()
+                        .await?
+                        .error_for_status()?
+                        .text()
+                        .await?
+                        .trim()
+                        .into(),
+                ]
+            }
+        };
+        found.retain(|version| version.starts_with(&format!("v1.{minor}.")));
+        Ok(found)
+    }
+
     /// The version of a tool that is cached already, or else the one that the source has.
     pub fn version_of(&self, tool: &Tool) -> &'static str {
         let cached =
@@ -154,12 +191,25 @@ pub fn architecture() -> Result<&'static str> {
     }
 }
 
+fn http() -> reqwest::Result<reqwest::Client> {
+    reqwest::Client::builder().connect_timeout(Duration::from_secs(15)).read_timeout(Duration::from_secs(60)).build()
+}
+
+async fn conda_releases(micromamba: &Path) -> Result<Vec<String>> {
+    let mut search = Command::new(micromamba);
+    search.args(["search", "--json", "--override-channels", "--channel", "conda-forge", "kubernetes-server"]);
+    let found: serde_json::Value = serde_json::from_str(&process::run(&mut search).await?)?;
+    Ok(found["result"]["pkgs"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|package| Some(format!("v{}", package["version"].as_str()?)))
+        .collect())
+}
+
 /// `checksums` holds a bare SHA-256, or lines as `sha256sum` prints them.
 async fn download(url: &str, checksums: &str) -> Result<Vec<u8>> {
-    let http = reqwest::Client::builder()
-        .connect_timeout(Duration::from_secs(15))
-        .read_timeout(Duration::from_secs(60))
-        .build()?;
+    let http = http()?;
     let published = http.get(checksums).send().await?.error_for_status()?.text().await?;
     let name = url.rsplit('/').next();
     let wanted = published.lines().find_map(|line| {

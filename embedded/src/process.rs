@@ -70,6 +70,29 @@ impl Identity {
         Self::of(self.pid).as_ref() == Some(self)
     }
 
+    /// A name for this very process, which no other process anywhere has.
+    pub fn own_name() -> String {
+        let own = std::process::id().try_into().ok().and_then(Self::of).filter(|_| Self::pid_namespace().is_some());
+        let own = own.map(|own| format!("{} {} {}", Self::pid_namespace().unwrap_or_default(), own.pid, own.started));
+        own.unwrap_or_else(|| format!("{:x}", rand::random::<u128>()))
+    }
+
+    /// Whether the process of that name ran where this one does, and has ended.
+    pub fn has_ended(name: &str) -> bool {
+        let own = Self::own_name();
+        let ([place, pid, boot, started], [here, _, this_boot, _]) =
+            match [name, &own].map(|name| <[&str; 4]>::try_from(name.split(' ').collect::<Vec<_>>())) {
+                [Ok(theirs), Ok(ours)] => (theirs, ours),
+                _ => return false,
+            };
+        (place, boot) == (here, this_boot)
+            && pid.parse().is_ok_and(|pid| !Self { pid, started: format!("{boot} {started}") }.is_alive())
+    }
+
+    fn pid_namespace() -> Option<String> {
+        Some(fs::read_link("/proc/self/ns/pid").ok()?.display().to_string())
+    }
+
     /// Whether it ended within `patience`.
     pub async fn ends_within(&self, patience: Duration) -> bool {
         let began = Instant::now();

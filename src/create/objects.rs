@@ -42,7 +42,7 @@ impl Blueprint {
         };
         let existing =
             simulated.then(|| Existing { kubeconfig_secret_ref: NameRef { name: names::kubeconfig_secret(name) } });
-        let spec = ClusterSpec { existing, ..ClusterSpec::new(provider) };
+        let spec = ClusterSpec { existing, deletion_protection: provider.is_cloud(), ..ClusterSpec::new(provider) };
         let deployment = |suffix: &str, role, replicas| {
             let pool = PoolSpec::new(name, replicas, MachineConfig::new(role, shape.kubernetes_version));
             to_json(&MachineDeployment::new(&format!("{name}-{suffix}"), MachineDeploymentSpec::new(pool)))

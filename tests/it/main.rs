@@ -6,6 +6,7 @@ mod admission;
 #[cfg(all(feature = "aws", feature = "gce"))]
 mod clouds;
 mod commands;
+mod control_plane;
 mod drain;
 mod generated;
 mod harness;
@@ -13,5 +14,7 @@ mod machines;
 mod providers;
 mod real_nodes;
 mod relist;
+mod repair;
 mod resilience;
 mod updates;
+mod upgrade;

@@ -7,13 +7,15 @@ use base64::{
     Engine,
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
-use drover_api::{SignedDuration, Timestamp};
+use drover_api::{
+    SignedDuration, Timestamp,
+    pki::{self, Pair},
+};
 use k8s_openapi::api::{core::v1::ConfigMap, rbac::v1::RoleBinding};
 use kube::{
     Api, Client, Config,
     api::{DeleteParams, Patch, PatchParams},
 };
-use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair, KeyUsagePurpose};
 use serde_json::json;
 
 use super::{
@@ -27,8 +29,7 @@ use crate::{
 };
 
 const UPLOAD: &str = "kubeadm-certs";
-const ADMIN_VALIDITY: SignedDuration = SignedDuration::from_hours(365 * 24);
-const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
+pub const ADMIN_VALIDITY: SignedDuration = SignedDuration::from_hours(365 * 24);
 
 /// The cluster's CAs and service account keys in PEM, by kubeadm's names for them.
 pub type Authorities = BTreeMap<String, String>;
@@ -120,25 +121,20 @@ fn decrypt(mut sealed: Vec<u8>, key: &str) -> Option<String> {
 
 pub fn admin_kubeconfig(cluster: &str, url: &str, authorities: &Authorities, now: Timestamp) -> Result<String> {
     let file = |name: &str| authorities.get(name).map(String::as_str).unwrap_or_default();
-    let issue = || {
-        let issuer = Issuer::from_ca_cert_pem(file("ca.crt"), KeyPair::from_pem(file("ca.key"))?)?;
-        let mut params = CertificateParams::default();
-        params.distinguished_name = DistinguishedName::new();
-        // Unlike system:masters, this group's rights can be taken away.
-        params.distinguished_name.push(DnType::OrganizationName, "kubeadm:cluster-admins");
-        params.distinguished_name.push(DnType::CommonName, "drover-admin");
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        params.not_before = std::time::SystemTime::from(now - CLOCK_SKEW).into();
-        params.not_after = std::time::SystemTime::from(now + ADMIN_VALIDITY).into();
-        let key = KeyPair::generate()?;
-        Ok((params.signed_by(&key, &issuer)?.pem(), key.serialize_pem()))
-    };
-    let (certificate, key) =
-        issue().map_err(|error: rcgen::Error| Error::Invalid(format!("cannot sign with the cluster's CA: {error}")))?;
+    let authority = Pair { certificate: file("ca.crt").into(), key: file("ca.key").into() };
+    // Unlike system:masters, this group's rights can be taken away.
+    let issued = authority.issue("drover-admin", "kubeadm:cluster-admins", now, ADMIN_VALIDITY);
+    let Pair { certificate, key } =
+        issued.map_err(|error| Error::Invalid(format!("cannot sign with the cluster's CA: {error}")))?;
     let user =
         json!({"client-certificate-data": STANDARD.encode(certificate), "client-key-data": STANDARD.encode(key)});
     Ok(yaml(&Server { url: url.into(), authority: Some(STANDARD.encode(file("ca.crt"))) }.kubeconfig(cluster, user)))
+}
+
+/// When the client certificate in a kubeconfig expires.
+pub fn expiry(kubeconfig: &str) -> Option<Timestamp> {
+    let user = kube::config::Kubeconfig::from_yaml(kubeconfig).ok()?.auth_infos.pop()?.auth_info?;
+    pki::expiry(&STANDARD.decode(user.client_certificate_data?).ok()?)
 }
 
 #[cfg(test)]

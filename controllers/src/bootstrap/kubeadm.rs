@@ -1,13 +1,16 @@
 //! kubeadm's configuration. Each document is JSON, which is YAML in which users' text cannot become structure.
 
-use drover_api::{CloudProvider, Role, Version, to_json};
-use drover_provider::BootProfile;
+use std::collections::BTreeMap;
+
+use drover_api::{CloudProvider, ClusterSpec, Component, Fingerprint, Kubeadm, Role, to_json};
+use drover_provider::{BootProfile, Infrastructure};
 use serde_json::{Value, json};
 
 use super::{Boot, Mode};
 use crate::workload::node::CONTROL_PLANE_ROLE;
 
 const KUBEADM: &str = "kubeadm.k8s.io/v1beta4";
+const CLUSTER: &str = "ClusterConfiguration";
 /// Users can put patches for kubeadm here with `bootstrap.files`.
 const PATCHES: &str = "/etc/drover/patches";
 pub const DISCOVERY_FILE: &str = "/run/drover/discovery.conf";
@@ -36,12 +39,10 @@ pub fn documents(boot: &Boot) -> Vec<Value> {
             }),
             json!({
                 "apiVersion": KUBEADM,
-                "kind": "ClusterConfiguration",
+                "kind": CLUSTER,
                 "clusterName": cluster,
                 "kubernetesVersion": boot.config.version,
                 "controlPlaneEndpoint": endpoint.for_nodes,
-                "apiServer": {"certSANs": [endpoint.for_clients.rsplit_once(':').map(|(host, _)| host)]},
-                "controllerManager": {"extraArgs": external_flag(boot).into_iter().collect::<Vec<_>>()},
                 "networking": {"podSubnet": network.pods(), "serviceSubnet": network.services()},
             }),
             json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "cgroupDriver": "systemd"}),
@@ -53,22 +54,46 @@ pub fn documents(boot: &Boot) -> Vec<Value> {
         ],
     };
     for document in &mut documents {
-        if let Some(extra) = document["kind"].as_str().and_then(|kind| boot.profile.kubeadm.get(kind)) {
-            merge(document, extra);
+        match document["kind"].as_str().unwrap_or_default() {
+            CLUSTER => merge(document, &components(boot.cluster, boot.made, &boot.config.bootstrap.kubeadm)),
+            kind => boot.made.boot.kubeadm.get(kind).into_iter().for_each(|extra| merge(document, extra)),
         }
     }
     documents
 }
 
-pub fn upgrade_document(version: Version, profile: &BootProfile) -> Value {
-    let mut document = json!({"apiVersion": KUBEADM, "kind": "UpgradeConfiguration", "apply": {"kubernetesVersion": version, "patches": {"directory": PATCHES}}, "node": {"patches": {"directory": PATCHES}}});
+/// The part of the ClusterConfiguration that follows from the provider and from a Machine's settings.
+pub fn components(cluster: &ClusterSpec, made: &Infrastructure, settings: &Kubeadm) -> Value {
+    let flags = |flags: &BTreeMap<String, String>| {
+        flags.iter().map(|(name, value)| json!({"name": name, "value": value})).collect::<Vec<_>>()
+    };
+    let component = |own: &Component| json!({"extraArgs": flags(&own.extra_args), "extraVolumes": own.extra_volumes});
+    let clients_host = made.endpoint.iter().filter_map(|endpoint| Some(endpoint.for_clients.rsplit_once(':')?.0));
+    let mut document = json!({"apiServer": {"certSANs": Vec::from_iter(clients_host)}, "controllerManager": {"extraArgs": Vec::from_iter(external_flag(cluster))}});
+    made.boot.kubeadm.get(CLUSTER).into_iter().for_each(|extra| merge(&mut document, extra));
+    let mut own = json!({
+        "apiServer": component(&settings.api_server.component),
+        "controllerManager": component(&settings.controller_manager),
+        "scheduler": component(&settings.scheduler),
+        "etcd": {"local": {"extraArgs": flags(&settings.etcd.extra_args)}},
+    });
+    own["apiServer"]["certSANs"] = json!(settings.api_server.cert_sans);
+    merge(&mut document, &own);
+    document
+}
+
+/// kubeadm restarts etcd on every upgrade unless it is told not to.
+pub fn upgrade_document(from: &Fingerprint, to: &Fingerprint, profile: &BootProfile) -> Value {
+    let is_pinned = profile.kubeadm.get(CLUSTER).is_some_and(|extra| extra["etcd"]["local"]["imageTag"].is_string());
+    let etcd = (from.version != to.version && !is_pinned) || to.differs(from, drover_api::ETCD);
+    let node = json!({"patches": {"directory": PATCHES}, "etcdUpgrade": etcd});
+    let mut document = json!({"apiVersion": KUBEADM, "kind": "UpgradeConfiguration", "apply": node, "node": node});
     profile.kubeadm.get("UpgradeConfiguration").into_iter().for_each(|extra| merge(&mut document, extra));
     document
 }
 
-fn external_flag(boot: &Boot) -> Option<Value> {
-    (boot.cluster.cloud_provider == CloudProvider::External)
-        .then(|| json!({"name": "cloud-provider", "value": "external"}))
+fn external_flag(cluster: &ClusterSpec) -> Option<Value> {
+    (cluster.cloud_provider == CloudProvider::External).then(|| json!({"name": "cloud-provider", "value": "external"}))
 }
 
 fn registration(boot: &Boot) -> Value {
@@ -86,7 +111,7 @@ fn registration(boot: &Boot) -> Value {
     let labels = (!labels.is_empty()).then(|| json!({"name": "node-labels", "value": labels.join(",")}));
     // Otherwise the Node has no address until the cloud's controller manager runs.
     let external =
-        external_flag(boot).into_iter().flat_map(|flag| [flag, json!({"name": "node-ip", "value": "0.0.0.0"})]);
+        external_flag(boot.cluster).into_iter().flat_map(|flag| [flag, json!({"name": "node-ip", "value": "0.0.0.0"})]);
     let arguments: Vec<_> = labels.into_iter().chain(external).collect();
     json!({"taints": taints, "kubeletExtraArgs": arguments})
 }

@@ -9,7 +9,8 @@ mod script;
 pub mod token;
 
 use drover_api::{ClusterSpec, MachineConfig, Version};
-use drover_provider::{BootProfile, Endpoint};
+use drover_provider::{Endpoint, Infrastructure};
+pub use kubeadm::components;
 #[cfg(test)]
 pub use kubeadm::merge;
 pub use script::{update_script, user_data};
@@ -20,7 +21,7 @@ use crate::workload::kubeconfig::Server;
 pub struct Boot<'a> {
     pub cluster: &'a ClusterSpec,
     pub config: &'a MachineConfig,
-    pub profile: &'a BootProfile,
+    pub made: &'a Infrastructure,
     pub kubeadm_version: Version,
     pub token: &'a Token,
     pub mode: Mode<'a>,
@@ -39,6 +40,6 @@ pub enum Mode<'a> {
     },
 }
 
-fn yaml(value: &serde_json::Value) -> String {
+pub fn yaml(value: &serde_json::Value) -> String {
     serde_saphyr::to_string(value).expect("JSON is YAML")
 }

@@ -96,6 +96,7 @@ WantedBy=multi-user.target
 
 # init_cluster NODE_NAME
 init_cluster() {
+  write_file /etc/drover/node-name 0644 "$1"
   kubeadm init --config /run/drover/kubeadm.yaml --node-name "$1" --upload-certs \
     --skip-token-print --skip-certificate-key-print
   rm -r /run/drover
@@ -103,11 +104,28 @@ init_cluster() {
 
 # join_cluster NODE_NAME
 join_cluster() {
+  write_file /etc/drover/node-name 0644 "$1"
   kubeadm join --config /run/drover/kubeadm.yaml --node-name "$1"
   rm -r /run/drover
 }
 
+admin() {
+  kubectl --kubeconfig /etc/kubernetes/admin.conf "$@"
+}
+
 # apply_manifest TEXT
 apply_manifest() {
-  kubectl --kubeconfig /etc/kubernetes/admin.conf apply --server-side --filename - <<<"$1"
+  admin apply --server-side --filename - <<<"$1"
+}
+
+# note_certificates ANNOTATION: tells the manager when the first of this node's certificates expires.
+note_certificates() {
+  local node first attempt
+  node=$(</etc/drover/node-name)
+  for attempt in 1 2 3 4 5; do
+    first=$(kubeadm certs check-expiration --output 'jsonpath={.certificates[*].expirationDate}' | grep -oE '2[0-9-]{9}T[0-9:]{8}Z' | sort | sed -n 1p) &&
+      admin annotate --overwrite node "$node" "$1=$first" && return
+    sleep "$attempt"
+  done
+  return 1
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::{Mirror, Role, Update, Version};
+use drover_api::{Fingerprint, Mirror, Purpose, Role, Update, Version, keys};
 use drover_provider::{BootProfile, Error, UserData};
 use serde_json::{Value, json};
 
@@ -43,12 +43,12 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
     for command in &config.bootstrap.pre_commands {
         script.call("run_command", &[command])?;
     }
-    script.raw(&boot.profile.identity);
-    if boot.profile.installs_runtime {
+    script.raw(&boot.made.boot.identity);
+    if boot.made.boot.installs_runtime {
         script.raw(include_str!("runtime.sh"));
         script.call(
             "install_runtime",
-            &[&boot.profile.task_image, boot.cluster.mirror.registry.as_deref().unwrap_or_default()],
+            &[&boot.made.boot.task_image, boot.cluster.mirror.registry.as_deref().unwrap_or_default()],
         )?;
     }
     script.call("install_program", &["kubelet", &version])?;
@@ -64,7 +64,7 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
     match boot.mode {
         Mode::Init { .. } => {
             script.raw(r#"init_cluster "$node_name""#);
-            for manifest in &boot.profile.manifests {
+            for manifest in &boot.made.boot.manifests {
                 script.call("apply_manifest", &[manifest])?;
             }
         }
@@ -74,16 +74,19 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
             script.raw(r#"join_cluster "$node_name""#);
         }
     }
+    if config.role == Role::ControlPlane {
+        script.call("note_certificates", &[keys::CERTIFICATES_EXPIRE])?;
+    }
     for command in &config.bootstrap.post_commands {
         script.call("run_command", &[command])?;
     }
     Ok(UserData(script.0))
 }
 
-/// The script that updates a running node, which has the version `from`.
+/// The script that updates a running node, which has `from`.
 pub fn update_script(
     role: Role,
-    from: Version,
+    from: &Fingerprint,
     update: &Update,
     kubeadm_version: Version,
     profile: &BootProfile,
@@ -91,16 +94,31 @@ pub fn update_script(
 ) -> Result<String, Error> {
     let (mut script, version) = (Script::new(mirror)?, update.to.version.to_string());
     script.raw(include_str!("update.sh"));
-    if from != update.to.version {
+    let (to, is_control_plane) = (&update.to, role == Role::ControlPlane);
+    if from.version != to.version {
         script.call("install_program", &["kubeadm", &kubeadm_version.to_string()])?;
-        if role == Role::ControlPlane {
+        if is_control_plane {
             script.call("install_program", &["kubectl", &version])?;
         }
-        let document = kubeadm::upgrade_document(update.to.version, profile);
+    }
+    if from.version != to.version || to.differs(from, "bootstrap.kubeadm") {
+        let document = kubeadm::upgrade_document(from, to, profile);
         script.call("write_file", &["/run/drover/kubeadm.yaml", "0600", &format!("---\n{document}\n")])?;
+        if to.differs(from, drover_api::CERT_SANS) {
+            script.raw("reissue_serving_certificate");
+        }
         script.call("upgrade_node", &[&version])?;
     }
-    script.call("switch_kubelet", &[&version, &kubelet_flags(&update.kubelet_args)])?;
+    if from.version != to.version || to.differs(from, "bootstrap.kubeletArgs") {
+        script.call("switch_kubelet", &[&version, &kubelet_flags(&update.kubelet_args)])?;
+    }
+    if update.purpose == Purpose::RenewCertificates {
+        script.raw("renew_certificates");
+    }
+    if is_control_plane {
+        script.raw("await_api_server");
+        script.call("note_certificates", &[keys::CERTIFICATES_EXPIRE])?;
+    }
     Ok(script.0)
 }
 

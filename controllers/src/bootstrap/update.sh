@@ -3,9 +3,9 @@
 
 # upgrade_node VERSION: the first control plane node upgrades the cluster; all others follow what it has stored.
 upgrade_node() {
-  local admin=/etc/kubernetes/admin.conf stored
-  if [[ -e $admin ]]; then
-    stored=$(kubectl --kubeconfig "$admin" --namespace kube-system get configmap kubeadm-config --output yaml)
+  local stored
+  if [[ -e /etc/kubernetes/admin.conf ]]; then
+    stored=$(admin --namespace kube-system get configmap kubeadm-config --output yaml)
     if ! grep -qE "kubernetesVersion: $1\$" <<<"$stored"; then
       kubeadm upgrade apply "$1" --yes --config /run/drover/kubeadm.yaml
       return
@@ -37,4 +37,39 @@ restart_kubelet() {
   first=$(systemctl show --value --property MainPID kubelet)
   sleep 4
   [[ $first != 0 && $first == "$(systemctl show --value --property MainPID kubelet)" ]]
+}
+
+# reissue_serving_certificate: kubeadm makes a new one only where there is none. The API server loads it by itself.
+reissue_serving_certificate() {
+  local pki=/etc/kubernetes/pki
+  admin --namespace kube-system get configmap kubeadm-config --output 'jsonpath={.data.ClusterConfiguration}' >/run/drover/cluster.yaml
+  mv "$pki"/apiserver.{crt,key} /run/drover/
+  if ! kubeadm init phase certs apiserver --config /run/drover/cluster.yaml; then
+    mv /run/drover/apiserver.{crt,key} "$pki/"
+    return 1
+  fi
+}
+
+# renew_certificates: the components read them only when they start, and the kubelet starts those that have ended.
+renew_certificates() {
+  kubeadm certs renew all
+  pkill --exact 'etcd|kube-apiserver|kube-controller|kube-scheduler'
+  sleep 5
+}
+
+# await_api_server: the node's own, and for long enough to outlast a restart by the new kubelet.
+await_api_server() {
+  local ready=0 deadline=$((SECONDS + 300))
+  while ((ready < 10)); do
+    if ((SECONDS > deadline)); then
+      echo "the API server on this node is not ready"
+      exit 1
+    fi
+    if admin --server https://127.0.0.1:6443 --tls-server-name kubernetes --request-timeout 3s get --raw /readyz &>/dev/null; then
+      ready=$((ready + 1))
+    else
+      ready=0
+    fi
+    sleep 1
+  done
 }

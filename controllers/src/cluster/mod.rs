@@ -33,10 +33,15 @@ pub struct Memory {
     is_furnished: bool,
     api_servers: Option<Vec<String>>,
     pub is_cleared: bool,
+    kubeconfig_expires: Option<Timestamp>,
 }
 
 impl Memory {
-    /// Makes the controller check the infrastructure and the addons again.
+    fn renewal(&self) -> Option<Timestamp> {
+        self.kubeconfig_expires.map(|expires| expires - claim::ADMIN_VALIDITY / 2)
+    }
+
+    /// Makes the controller check the infrastructure, the kubeconfig and the addons again.
     pub fn refresh(&mut self) {
         (self.has_infrastructure, self.is_furnished, self.api_servers) = (false, false, None);
     }
@@ -72,7 +77,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
             executor.report(verdict).await?;
             // While Machines are being deleted, one of them may stall without anything else changing.
             let recheck = seen.view.deleting.then(|| Timestamp::now() + SignedDuration::from_secs(5));
-            return Ok(Next::at(recheck).after_scan(scan));
+            return Ok(Next::at(recheck.or(site.cluster.lock().renewal())).after_scan(scan));
         }
         Step::Rest => return Ok(Next::default()),
     }
@@ -86,12 +91,21 @@ fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> 
         (record.provisioned, record.account) = (true, record.account.or(infrastructure.account.clone()));
     }
     record.relisted = record.relisted.max(site.relist.lock().result.as_ref().map_or(0, |result| result.requests));
+    let is_dead = |machine: &&Arc<drover_api::Machine>| {
+        machine
+            .vm_id()
+            .is_some_and(|id| machine.state() == Some(State::Failed) || site.vms.lock().sighting(id).is_gone())
+    };
+    let dead_members = cx.machines.all_in(&group::control_plane(&site.key)).iter().filter(is_dead).count();
     let api_servers = api_servers(cx, &site.key, view.initialized);
     let (has_infrastructure, is_furnished, is_served) = {
         let mut memory = site.cluster.lock();
         if std::mem::replace(&mut memory.generation, cluster.metadata.generation) != memory.generation {
             memory.retry = Backoff::default();
             memory.refresh();
+        }
+        if memory.renewal().is_some_and(|due| Timestamp::now() >= due) {
+            memory.has_infrastructure = false;
         }
         (memory.has_infrastructure, memory.is_furnished, memory.api_servers.as_ref() == Some(&api_servers))
     };
@@ -107,6 +121,7 @@ fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> 
             Link::Down(outage) => Some(Err(outage)),
         },
         is_initializing: !view.initialized && init_launch(cx, &site.key).is_some(),
+        dead_members,
         remains: if view.deleting { members::remains(cx, &site.key) } else { Default::default() },
         view,
     }
@@ -195,7 +210,13 @@ impl Executor<'_> {
         let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
         Secrets::of(self.cx, self.cluster).hold_borrowed(true).await?;
         let infrastructure = cloud(provider.ensure_infrastructure(&cluster)).await?;
+        let url = infrastructure.endpoint.as_ref().map(|endpoint| format!("https://{}", endpoint.for_clients));
         *self.site.infrastructure.lock() = Some(Arc::new(infrastructure));
+        // This needs no link, so it also mends a kubeconfig that expired while no manager ran.
+        if let Some(url) = url.filter(|_| self.cluster.record().initialized) {
+            let expires = Secrets::of(self.cx, self.cluster).renew_kubeconfig(&url, Timestamp::now()).await?;
+            self.site.cluster.lock().kubeconfig_expires = expires;
+        }
         self.site.cluster.lock().has_infrastructure = true;
         self.cx.queues.launch.wake(&self.site.key);
         Ok(())
@@ -278,6 +299,7 @@ impl Executor<'_> {
             };
         let secrets = Secrets::of(self.cx, self.cluster);
         let kubeconfig = claim::admin_kubeconfig(name, &url, &authorities, now)?;
+        self.site.cluster.lock().kubeconfig_expires = claim::expiry(&kubeconfig);
         secrets.check_free().await?;
         secrets.store(&names::ca_secret(name), &authorities).await?;
         secrets.store(&names::kubeconfig_secret(name), &[(keys::KUBECONFIG_KEY.into(), kubeconfig)].into()).await?;
@@ -334,6 +356,13 @@ impl Executor<'_> {
                 .clone()
                 .filter(|result| before.relist.is_some() || *result != Default::default())
                 .or(before.relist.clone()),
+            kubeconfig_expires: self
+                .site
+                .cluster
+                .lock()
+                .kubeconfig_expires
+                .map(drover_api::api_time)
+                .or(before.kubeconfig_expires.clone()),
             conditions: verdict.conditions(&before.conditions, meta.generation, Timestamp::now()),
             observed_generation: meta.generation,
         };

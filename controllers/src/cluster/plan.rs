@@ -19,6 +19,8 @@ pub struct Observed<'a> {
     pub reach: Option<Result<(), Outage>>,
     /// A VM is running `kubeadm init`.
     pub is_initializing: bool,
+    /// Control plane Machines whose VMs are gone.
+    pub dead_members: usize,
     pub remains: Remains,
 }
 
@@ -60,6 +62,10 @@ pub fn plan(seen: &Observed) -> Step {
             reach => Step::Report(Verdict::working("Paused", why).with_ready(reach == &Some(Ok(())))),
         };
     }
+    if cluster.metadata.deletion_timestamp.is_some() && !view.deleting {
+        let why = "it has been deleted, but has deletionProtection, and keeps running; unset that to let it go";
+        return Step::Report(Verdict::stalled("DeletionProtected", why).with_ready(seen.reach == Some(Ok(()))));
+    }
     if view.deleting {
         return match &seen.remains {
             _ if !held => Step::Rest,
@@ -92,6 +98,13 @@ pub fn plan(seen: &Observed) -> Step {
         (Some(_), _) if !view.initialized && seen.is_initializing => Step::Claim,
         (Some(first), _) if !view.initialized && !view.existing => {
             waiting(format!("waiting for Machine {first} to get a VM"))
+        }
+        (_, Some(Err(_))) if seen.dead_members * 2 >= view.control_plane_vms && seen.dead_members > 0 => {
+            let (dead, all) = (seen.dead_members, view.control_plane_vms);
+            let why = format!(
+                "{dead} of the {all} control plane VMs are gone, so etcd has no quorum and nothing is removed; see docs/control-plane.md on restoring it"
+            );
+            Step::Report(Verdict::stalled("QuorumLost", why))
         }
         (_, Some(Err(Outage { cause, needs_person: true }))) => {
             Step::Report(Verdict::stalled("InvalidKubeconfig", cause))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::{Cluster, Credentials, keys, names};
+use drover_api::{Cluster, Credentials, Timestamp, keys, names};
 use drover_provider::SecretData;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
@@ -12,6 +12,7 @@ use kube::{
 use serde_json::json;
 
 use crate::{
+    bootstrap::claim,
     context::Context,
     runtime::{Error, Result, api, api_opt, finalizers},
 };
@@ -75,6 +76,22 @@ impl<'a> Secrets<'a> {
         secret.map(text_of).ok_or_else(|| Error::Invalid(format!("Secret {name} is missing; restore it from a backup")))
     }
 
+    /// Issues a new administrator's kubeconfig if the stored one is past half its life, or missing. Returns when it expires.
+    pub async fn renew_kubeconfig(&self, url: &str, now: Timestamp) -> Result<Option<Timestamp>> {
+        let name = self.cluster.kubeconfig_secret();
+        let stored = api_opt(self.api.get(&name))
+            .await?
+            .map(text_of)
+            .and_then(|data| claim::expiry(data.get(keys::KUBECONFIG_KEY)?));
+        if stored.is_some_and(|expires| now < expires - claim::ADMIN_VALIDITY / 2) {
+            return Ok(stored);
+        }
+        let kubeconfig = claim::admin_kubeconfig(&self.cluster.name_any(), url, &self.authorities().await?, now)?;
+        let expires = claim::expiry(&kubeconfig);
+        self.store(&name, &[(keys::KUBECONFIG_KEY.into(), kubeconfig)].into()).await?;
+        Ok(expires)
+    }
+
     fn credentials_name(&self) -> Option<&String> {
         if let Some(Credentials::SecretRef(named)) = &self.cluster.spec.credentials { Some(&named.name) } else { None }
     }
@@ -95,7 +112,10 @@ impl<'a> Secrets<'a> {
     pub async fn hold_borrowed(&self, hold: bool) -> Result<()> {
         let mark = format!("{}/used-by-{}", drover_api::GROUP, self.id);
         let kubeconfig = self.cluster.spec.existing.as_ref().map(|existing| &existing.kubeconfig_secret_ref.name);
-        let wanted: Vec<_> = kubeconfig.into_iter().chain(self.credentials_name()).filter(|_| hold).collect();
+        // Deleting the namespace would take the keys of a cluster that must outlive it.
+        let protected = if self.cluster.spec.deletion_protection { self.own_names() } else { Vec::new() };
+        let wanted: Vec<_> =
+            kubeconfig.into_iter().chain(self.credentials_name()).chain(&protected).filter(|_| hold).collect();
         let mut secrets = api(self.api.list_metadata(&ListParams::default().labels(&mark))).await?.items;
         secrets.retain(|secret| !wanted.contains(&&secret.name_any()));
         for name in &wanted {

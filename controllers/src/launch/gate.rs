@@ -32,6 +32,7 @@ pub fn obstacle(machine: &Machine, cluster: Option<&ClusterView>) -> Option<Verd
                 ));
             }
             _ if !cluster.initialized => return None,
+            _ if cluster.etcd.may_go != machine.metadata.name => return Some(cluster.etcd.obstacle()),
             _ => {}
         }
     }
@@ -52,8 +53,8 @@ pub fn obstacle(machine: &Machine, cluster: Option<&ClusterView>) -> Option<Verd
 
 pub fn control_plane_lost(cluster: &str) -> Verdict {
     let message = format!(
-        "Cluster {cluster} has lost its control plane, and a new one would start empty; restore it from an etcd \
-         snapshot, or delete the Cluster"
+        "Cluster {cluster} has lost its control plane, and a new one would start empty; see \
+         docs/control-plane.md on restoring it, or delete the Cluster"
     );
     Verdict::stalled("ControlPlaneLost", message)
 }

@@ -225,7 +225,7 @@ impl Launcher<'_> {
             user_data: bootstrap::user_data(&Boot {
                 cluster: &self.cluster.spec,
                 config,
-                profile: &infrastructure.boot,
+                made: &infrastructure,
                 kubeadm_version,
                 token: &token,
                 mode,
@@ -239,6 +239,7 @@ impl Launcher<'_> {
             token,
             certificate_key,
             runs_init,
+            kubeadm: config.bootstrap.kubeadm.clone(),
             choice: placement,
         })
     }
@@ -341,6 +342,10 @@ impl Launcher<'_> {
     async fn extend_token(&self, launch: &Launch) -> Result<()> {
         let (workload, now) = (self.site.link().workload().ok_or_else(unreachable_cluster)?, Timestamp::now());
         if let Some(key) = &launch.frozen.certificate_key {
+            let made = self.site.infrastructure.lock().clone().ok_or_else(unreachable_cluster)?;
+            let (settings, version) = (&launch.frozen.kubeadm, Some(launch.frozen.request.version));
+            crate::control_plane::settings::store(&workload.client, &self.cluster.spec, &made, settings, version)
+                .await?;
             claim::upload(
                 &workload.client,
                 &crate::cluster::Secrets::of(self.cx, self.cluster).authorities().await?,

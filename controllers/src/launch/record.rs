@@ -42,6 +42,8 @@ pub struct Frozen {
     pub certificate_key: Option<String>,
     #[serde(default)]
     pub runs_init: bool,
+    #[serde(default)]
+    pub kubeadm: drover_api::Kubeadm,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,6 +108,7 @@ impl Launch {
             provider_id: outcome.vms[index].clone(),
             tags: self.frozen.request.vm.tags.clone(),
             update: None,
+            repairs: 0,
             launched_at: outcome.launched_at,
             vm_type: outcome.vm_type.clone(),
             image_id: outcome.image_id.clone(),

@@ -70,7 +70,7 @@ pub async fn apply(
         .lock()
         .clone()
         .ok_or_else(|| Error::Unanswered("the provider has not answered yet".into()))?;
-    let from = machine.record().map(|record| record.applied.version).unwrap_or(update.to.version);
+    let from = &machine.record().map_or_else(|| update.to.clone(), |record| record.applied);
     let kubeadm_version = if machine.is_control_plane() { update.to.version } else { workload.version };
     let script = bootstrap::update_script(
         machine.spec.config.role,
@@ -83,5 +83,12 @@ pub async fn apply(
     let annotations = json!({keys::TASK_VERSION: update.to.version});
     let task =
         Task { name: task_name(machine, update), node, image: &infrastructure.boot.task_image, script, annotations };
-    task::advance(&workload.client, &task).await.map(Finding::Task)
+    if let Some(progress) = task::progress(&workload.client, &task.name).await? {
+        return Ok(Finding::Task(progress));
+    }
+    if machine.is_control_plane() && update.purpose == drover_api::Purpose::Change {
+        crate::control_plane::settings::store(&workload.client, &cluster.spec, &infrastructure, &update.kubeadm, None)
+            .await?;
+    }
+    task::start(&workload.client, &task).await.map(Finding::Task)
 }

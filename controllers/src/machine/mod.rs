@@ -3,6 +3,7 @@
 pub mod console;
 mod errand;
 mod plan;
+mod repair;
 mod report;
 mod retire;
 #[cfg(test)]
@@ -46,6 +47,11 @@ async fn step(cx: &Context, key: &Key) -> Result<Next> {
         let Some(machine) = cx.machines.get(key) else { return Ok(Next::default()) };
         let cluster = cx.cluster(&Key::beside(&machine.metadata, &machine.spec.cluster_name));
         let site = cluster.as_ref().map(|(_, site)| site.as_ref());
+        if let Some((_, site)) =
+            cluster.as_ref().filter(|(cluster, _)| cluster.spec.deletion_protection && machine.is_deleting())
+        {
+            site.look_at_namespace(cx).await?;
+        }
         let link = site.map(Site::link).unwrap_or_default();
         let seen = observe(cx, &machine, cluster.as_ref(), &link);
         let plan = plan::plan(&seen);

@@ -12,7 +12,7 @@ use drover_api::{
 use drover_provider::{Error, TagChange, VmState};
 use serde_json::{Value, json};
 
-use super::{errand::Look, report::Report, retire, update};
+use super::{errand::Look, repair, report::Report, retire, update};
 use crate::{
     launch::{Slot, gate},
     site::ClusterView,
@@ -120,7 +120,14 @@ pub fn plan(seen: &Observed) -> Plan {
         _ => {}
     }
     match (machine.vm_id(), &seen.record, &seen.launch) {
-        (None, None, Some(Slot::Launched(record))) => Action::Record(record.clone()).into(),
+        (None, None, Some(Slot::Launched(record))) => {
+            // Whatever repair was asked for, it was not of this VM.
+            Action::Record(Box::new(MachineRecord {
+                repairs: machine.spec.repair.map_or(0, |asked| asked.requests),
+                ..*record.clone()
+            }))
+            .into()
+        }
         // One of the two places that name the VM has been edited.
         (id, Some(record), _) if id != Some(&record.provider_id) || machine.stored_record().is_none() => {
             Action::Record(Box::new(record.clone())).into()
@@ -181,7 +188,12 @@ fn create(seen: &Observed) -> Plan {
 
 /// A VM that follows another under the same name belongs to the operation that gave that one up.
 fn creating(machine: &Machine) -> Kind {
-    if machine.vms_replaced() == 0 { Kind::Create } else { Kind::Update }
+    let last = machine.status.as_ref().and_then(|status| status.last_operation.as_ref()).map(|last| last.kind);
+    if machine.vms_replaced() == 0 {
+        Kind::Create
+    } else {
+        last.filter(|kind| *kind == Kind::Repair).unwrap_or(Kind::Update)
+    }
 }
 
 fn run(seen: &Observed, record: &MachineRecord, cluster: &ClusterView) -> Plan {
@@ -199,11 +211,15 @@ fn run(seen: &Observed, record: &MachineRecord, cluster: &ClusterView) -> Plan {
     let has_node = matches!(seen.node, NodeView::Present(_));
     // A launch is kept until all its Machines have joined.
     let has_joined = seen.launch.is_none() || machine.state() == Some(State::Running);
+    if let Some(plan) = repair::begin(seen, record, has_joined || has_node) {
+        return plan;
+    }
     let held_back = match update::begin(seen, record, cluster, has_joined || has_node) {
         Break(plan) => return plan,
         Continue(held_back) => held_back,
     };
     let mut plan = health(seen, record, has_joined);
+    plan.again = plan.again.or(update::renewal_due(seen, record).filter(|due| *due > seen.now));
     let Some(report) = plan.report.as_mut().filter(|report| report.phase.state() == State::Running) else {
         return plan;
     };
@@ -218,7 +234,10 @@ fn lost(seen: &Observed) -> Plan {
     let plan =
         Plan::from(Report::failed("VmGone", format!("VM {id} no longer exists; delete this Machine to replace it")));
     match &seen.node {
-        NodeView::Present(node) if node.metadata.deletion_timestamp.is_some() => plan,
+        // A control plane's Node goes after its etcd member.
+        NodeView::Present(node) if node.metadata.deletion_timestamp.is_some() || seen.machine.is_control_plane() => {
+            plan
+        }
         // Only the cloud's own word ends a Node: a status can be edited.
         NodeView::Present(node) if seen.vm.is_gone() => plan.after(Action::DeleteNode(node.clone())),
         NodeView::Present(_) => plan.wanting(Want::Watch(Timestamp::UNIX_EPOCH)),

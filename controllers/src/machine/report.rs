@@ -54,7 +54,9 @@ pub fn status(seen: &Observed, mut report: Report) -> MachineStatus {
         _ if seen.record.is_none() => (None, Vec::new()),
         _ => (before.node_ref.clone(), before.addresses.clone()),
     };
-    let requested_by = keys::annotation(meta, keys::REQUESTED_BY).or(last_editor(meta));
+    let node = if let NodeView::Present(node) = &seen.node { Some(node) } else { None };
+    let is_repair = report.doing.is_some_and(|(kind, _)| kind == OperationKind::Repair);
+    let requested_by = keys::annotation(meta, keys::REQUESTED_BY).filter(|_| !is_repair).or(last_editor(meta));
     MachineStatus {
         state: Some(report.phase.state()),
         phase: Some(report.phase),
@@ -69,8 +71,11 @@ pub fn status(seen: &Observed, mut report: Report) -> MachineStatus {
         )),
         applied: seen.record.as_ref().map(drover_api::MachineRecord::mirror),
         in_progress: update
-            .filter(|update| update.failure.is_none())
+            .filter(|update| update.failure.is_none() && !matches!(update.purpose, drover_api::Purpose::Repair { .. }))
             .map(|update| InProgress { version: update.to.version, checksum: update.to.checksum() }),
+        node_conditions: node.map_or(before.node_conditions.clone(), |node| node.conditions.clone()),
+        certificates_expire: node
+            .map_or(before.certificates_expire.clone(), |node| node.certificates_expire().map(api_time)),
         conditions: report.verdict.conditions(&before.conditions, meta.generation, now),
         observed_generation: meta.generation,
     }
@@ -117,12 +122,12 @@ fn operation(
     } else if report.phase == Phase::Failed || update_failed {
         Operation { state: OperationState::Failed, description, ..last.clone() }
     } else {
-        let description = if kind == OperationKind::Create {
-            "the Node has joined"
-        } else {
-            "the Machine has what its spec asks for"
-        }
-        .into();
+        let outcome = match kind {
+            OperationKind::Create => "the Node has joined",
+            OperationKind::Repair => "the repair has been carried out",
+            OperationKind::Update | OperationKind::Delete => "the Machine has what its spec asks for",
+        };
+        let description = outcome.into();
         Operation { state: OperationState::Successful, step, description, error_code, ..last.clone() }
     };
     if next == last { last } else { Operation { last_update_time: api_time(now), ..next } }

@@ -23,17 +23,18 @@ use crate::{
 /// `Continue` once a stage is over; until then, what to do in it.
 pub type Stage = ControlFlow<Plan>;
 
-fn report(kind: Kind, step: Step, verdict: Verdict) -> Report {
+pub fn report(kind: Kind, step: Step, verdict: Verdict) -> Report {
     let phase = match (kind, step) {
         (Kind::Delete, Step::PreDrainHook | Step::Drain) => Phase::Draining,
         (Kind::Delete, _) => Phase::Deleting,
+        (Kind::Repair, _) => Phase::Repairing,
         _ => Phase::Updating,
     };
     Report::during(phase, kind, step, verdict)
 }
 
 /// While it waits, a VM that vanishes must be noticed.
-fn waiting(kind: Kind, step: Step, verdict: Verdict) -> Plan {
+pub fn waiting(kind: Kind, step: Step, verdict: Verdict) -> Plan {
     Plan::from(report(kind, step, verdict)).wanting(Want::Watch(Timestamp::UNIX_EPOCH))
 }
 
@@ -47,29 +48,76 @@ fn hook(seen: &Observed, kind: Kind, step: Step, prefix: &str) -> Stage {
 }
 
 pub fn delete(seen: &Observed, cluster: &ClusterView) -> Stage {
-    let machine = seen.machine;
-    if !seen.vm.is_gone() {
-        if cluster.is_clearing {
-            let why = "waiting for the cluster to delete its Services' load balancers first";
-            return Break(waiting(Kind::Delete, Step::WaitForCluster, Verdict::working("Deleting", why)));
-        }
-        if let Some(hold) = control_plane_hold(seen, cluster) {
-            return Break(waiting(Kind::Delete, Step::WaitForCluster, hold));
-        }
-        let last = machine.status.as_ref().and_then(|status| status.last_operation.as_ref());
-        let is_drained = last.is_some_and(|last| last.kind == Kind::Delete && last.step > Some(Step::Drain));
-        // The pods of a cluster that is going have nowhere to go.
-        if !is_drained && (cluster.existing || (cluster.initialized && !cluster.deleting)) {
-            drain(
-                seen,
-                cluster,
-                Kind::Delete,
-                machine.metadata.deletion_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
-            )?;
-        }
-        hook(seen, Kind::Delete, Step::PreTerminateHook, keys::PRE_TERMINATE_HOOK)?;
+    let (machine, kind) = (seen.machine, Kind::Delete);
+    let hold = |verdict| Break(waiting(kind, Step::WaitForCluster, verdict));
+    if cluster.must_outlive_namespace {
+        let why = format!(
+            "its namespace is being deleted, but Cluster {} has deletionProtection; unset that to let it go",
+            machine.spec.cluster_name
+        );
+        return Break(report(kind, Step::WaitForCluster, Verdict::stalled("DeletionProtected", why)).into());
     }
-    terminate(seen, cluster, Kind::Delete)
+    if cluster.is_clearing {
+        return hold(Verdict::working(
+            "Deleting",
+            "waiting for the cluster to delete its Services' load balancers first",
+        ));
+    }
+    if machine.is_control_plane() && cluster.deleting && cluster.has_workers && !seen.vm.is_gone() {
+        return hold(Verdict::working("Deleting", "waiting for the workers to go first"));
+    }
+    let reached = machine
+        .status
+        .as_ref()
+        .and_then(|status| status.last_operation.as_ref())
+        .filter(|last| last.kind == kind)
+        .and_then(|last| last.step);
+    let is_member =
+        machine.is_control_plane() && cluster.initialized && !cluster.deleting && reached <= Some(Step::LeaveEtcd);
+    // With no other member left, there is no etcd to leave.
+    let is_lost = seen.vm.is_gone() && cluster.control_plane_vms <= 1;
+    let must_leave = is_member
+        && !is_lost
+        && !machine.metadata.name.as_ref().is_some_and(|name| cluster.etcd.have_left.contains(name));
+    if must_leave && reached < Some(Step::LeaveEtcd) && cluster.etcd.may_go != machine.metadata.name {
+        return hold(if cluster.control_plane_vms <= 1 && !cluster.expects_control_plane {
+            last_member(machine)
+        } else {
+            cluster.etcd.obstacle()
+        });
+    }
+    // The pods of a cluster that is going have nowhere to go.
+    if !seen.vm.is_gone()
+        && reached <= Some(Step::Drain)
+        && (cluster.existing || (cluster.initialized && !cluster.deleting))
+    {
+        drain(
+            seen,
+            cluster,
+            kind,
+            machine.metadata.deletion_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
+        )?;
+    }
+    if must_leave {
+        let is_turn = cluster.etcd.may_go == machine.metadata.name;
+        return Break(waiting(
+            kind,
+            Step::LeaveEtcd,
+            if is_turn { Verdict::working("LeavingEtcd", "removing its etcd member") } else { cluster.etcd.obstacle() },
+        ));
+    }
+    if !seen.vm.is_gone() {
+        before_terminating(seen, kind)?;
+    }
+    terminate(seen, cluster, kind)
+}
+
+fn last_member(machine: &drover_api::Machine) -> Verdict {
+    let why = format!(
+        "this Machine holds the only copy of Cluster {}'s data, and keeps running; delete the Cluster to end it",
+        machine.spec.cluster_name
+    );
+    Verdict::stalled("LastControlPlaneMachine", why)
 }
 
 pub fn before_terminating(seen: &Observed, kind: Kind) -> Stage {
@@ -133,7 +181,8 @@ pub fn terminate(seen: &Observed, cluster: &ClusterView, kind: Kind) -> Stage {
         return Break(Plan::from(report(kind, Step::Terminate, verdict).failing(error)).wanting(Want::Terminate));
     }
     // The Nodes of a cluster that is going, or that has no API server left, go with it.
-    let nodes_go_too = !cluster.existing && (cluster.deleting || !cluster.initialized || machine.is_control_plane());
+    let nodes_go_too = !cluster.existing
+        && (cluster.deleting || !cluster.initialized || (machine.is_control_plane() && cluster.control_plane_vms <= 1));
     match &seen.node {
         _ if nodes_go_too => Continue(()),
         NodeView::Absent => Continue(()),
@@ -145,20 +194,5 @@ pub fn terminate(seen: &Observed, cluster: &ClusterView, kind: Kind) -> Stage {
             let delete = node.metadata.deletion_timestamp.is_none().then(|| Action::DeleteNode(node.clone()));
             Break(Plan::from(report(kind, Step::DeleteNode, verdict)).after(delete))
         }
-    }
-}
-
-/// Whoever deletes a control plane Machine, it stays for as long as its cluster needs it.
-fn control_plane_hold(seen: &Observed, cluster: &ClusterView) -> Option<Verdict> {
-    if !seen.machine.is_control_plane() || !cluster.initialized {
-        None
-    } else if !cluster.deleting {
-        let name = &seen.machine.spec.cluster_name;
-        let why = format!(
-            "this Machine holds the only copy of Cluster {name}'s data, and keeps running; delete the Cluster to end it"
-        );
-        Some(Verdict::stalled("LastControlPlaneMachine", why))
-    } else {
-        cluster.has_workers.then(|| Verdict::working("Deleting", "waiting for the workers to go first"))
     }
 }

@@ -29,6 +29,7 @@ pub fn healthy() -> Case {
         provider_id: "sim://a".into(),
         tags: Default::default(),
         update: None,
+        repairs: 0,
         launched_at: Timestamp::UNIX_EPOCH,
         vm_type: "t".into(),
         image_id: "i".into(),
@@ -113,6 +114,10 @@ fn a_machine_takes_the_right_next_step() {
     };
     let pool = json!({"apiVersion": drover_api::API_VERSION, "kind": "MachineSet", "name": "set", "uid": "1", "controller": true});
     let hook = |prefix: &str| json!({"metadata": {"annotations": {format!("{prefix}backup"): ""}}});
+    let drained = || {
+        let time = Timestamp::UNIX_EPOCH;
+        json!({"status": {"lastOperation": {"type": "Delete", "state": "Processing", "step": "LeaveEtcd", "description": "", "startTime": time, "lastUpdateTime": time}}})
+    };
     let cases = [
         (healthy(), "Ready"),
         (Case { node: node(false), ..healthy() }, "Unhealthy NodeNotReady"),
@@ -159,6 +164,28 @@ fn a_machine_takes_the_right_next_step() {
         (Case { vm: gone, node: NodeView::Absent, ..healthy().deleted() }, "release"),
         (Case { vm: gone, node: NodeView::Unreachable, ..healthy().deleted() }, "Deleting ClusterUnreachable"),
         (healthy().control_plane().deleted(), "Deleting LastControlPlaneMachine"),
+        (
+            healthy().control_plane().deleted().in_cluster(|cluster| cluster.control_plane_vms = 3),
+            "Deleting WaitingForTurn",
+        ),
+        (healthy().control_plane().deleted().in_cluster(|cluster| cluster.etcd.may_go = Some("m".into())), "PatchNode"),
+        (healthy().control_plane().deleted().with(drained()), "Deleting WaitingForTurn"),
+        (
+            healthy()
+                .control_plane()
+                .deleted()
+                .with(drained())
+                .in_cluster(|cluster| cluster.etcd.have_left = ["m".into()].into()),
+            "terminate",
+        ),
+        (
+            Case {
+                vm: gone,
+                ..healthy().control_plane().deleted().in_cluster(|cluster| cluster.control_plane_vms = 3)
+            },
+            "Deleting WaitingForTurn",
+        ),
+        (healthy().deleted().in_cluster(|cluster| cluster.must_outlive_namespace = true), "Deleting DeletionProtected"),
         (healthy().control_plane().deleted().in_cluster(|cluster| cluster.initialized = false), "terminate"),
         (healthy().control_plane().deleted().in_cluster(|cluster| cluster.deleting = true), "terminate"),
         (

@@ -3,8 +3,8 @@
 use std::ops::ControlFlow::{Break, Continue};
 
 use drover_api::{
-    Actual, Fingerprint, Forbidden, Machine, MachineRecord, Method, Need, OperationKind as Kind, Phase, SignedDuration,
-    Step, Update, Verdict, Version, Wanted, keys,
+    Actual, Fingerprint, Forbidden, Machine, MachineRecord, Method, Need, OperationKind as Kind, Phase, Purpose,
+    SignedDuration, Step, Timestamp, Update, Verdict, Version, Wanted, keys,
 };
 
 use super::{
@@ -17,6 +17,8 @@ use crate::{site::ClusterView, vms::Want, workload::task::Progress};
 
 /// The longest that the work on a node may take. An upgrade of a control plane node takes a few minutes.
 const APPLY_WITHIN: SignedDuration = SignedDuration::from_mins(20);
+
+const RENEW_BEFORE: SignedDuration = SignedDuration::from_hours(90 * 24);
 
 /// What a Machine's own spec asks of its VM.
 pub fn change(
@@ -37,6 +39,36 @@ pub fn change(
     Ok(change)
 }
 
+/// An operation that leaves the VM's settings as they are.
+pub fn routine(seen: &Observed, record: &MachineRecord, purpose: Purpose, method: Method) -> Update {
+    let (kubelet_args, kubeadm, retry, failure) = Default::default();
+    Update {
+        to: record.applied.clone(),
+        method,
+        purpose,
+        kubelet_args,
+        kubeadm,
+        retry,
+        step: Step::Drain,
+        since: seen.now,
+        failure,
+    }
+}
+
+/// When a control plane node's certificates are next to be renewed.
+pub fn renewal_due(seen: &Observed, record: &MachineRecord) -> Option<Timestamp> {
+    let NodeView::Present(node) = &seen.node else { return None };
+    // kubeadm's last a year, which is the best guess if the node has not said.
+    let expires = node.certificates_expire().unwrap_or(record.launched_at + SignedDuration::from_hours(365 * 24));
+    let failed = record
+        .update
+        .as_ref()
+        .filter(|update| update.purpose == Purpose::RenewCertificates)
+        .map(|update| update.since + SignedDuration::from_hours(1));
+    (seen.machine.is_control_plane() && node.is_ready)
+        .then(|| (expires - RENEW_BEFORE).max(failed.unwrap_or(Timestamp::MIN)))
+}
+
 /// Begins an update if one is due. `Continue` holds the reason, if one is wanted and cannot begin.
 pub fn begin(
     seen: &Observed,
@@ -52,6 +84,20 @@ pub fn begin(
     };
     let to = Fingerprint::of(config);
     if change.method == Method::Live {
+        if let Some(due) = renewal_due(seen, record).filter(|_| record.applied == to) {
+            if seen.now >= due && cluster.version.is_some() {
+                return store(MachineRecord {
+                    update: Some(routine(seen, record, Purpose::RenewCertificates, Method::InPlace)),
+                    ..record.clone()
+                });
+            }
+            if let Some(Update { purpose: Purpose::RenewCertificates, failure: Some(why), .. }) = &record.update {
+                return Continue(Some(Verdict::stalled(
+                    "RenewalFailed",
+                    format!("renewing the certificates failed, and is tried again each hour: {why}"),
+                )));
+            }
+        }
         let is_recorded = record.applied == to && record.update.is_none();
         return if is_recorded {
             Continue(None)
@@ -79,9 +125,8 @@ pub fn begin(
     if cluster.version.is_none() {
         return Continue(None);
     }
-    let kubelet_args = config.bootstrap.kubelet_args.clone();
-    let update =
-        Update { to, method: change.method, kubelet_args, retry, step: Step::Drain, since: seen.now, failure: None };
+    let (kubelet_args, kubeadm) = (config.bootstrap.kubelet_args.clone(), config.bootstrap.kubeadm.clone());
+    let update = Update { to, kubelet_args, kubeadm, retry, ..routine(seen, record, Purpose::Change, change.method) };
     let needs_programs = change.method == Method::InPlace
         && change.differences.iter().any(|difference| difference.need == Need::NodeUpdate);
     let record = Box::new(MachineRecord { update: Some(update), ..record.clone() });
@@ -103,20 +148,41 @@ pub fn advance(seen: &Observed, record: &MachineRecord, update: &Update, cluster
     let store =
         |update: Option<Update>| Break(Action::Record(Box::new(MachineRecord { update, ..record.clone() })).into());
     let step = |step| store(Some(Update { step, since: seen.now, ..update.clone() }));
-    match update.step {
-        Step::Terminate => retire::terminate(seen, cluster, Kind::Update),
-        Step::Apply => Break(apply(seen, record, update)),
-        // Nothing has been done that cannot be undone, so a further edit need not wait.
-        _ if Fingerprint::of(&seen.machine.spec.config) != update.to => store(None),
-        _ if change(seen.machine, record, true, cluster.version).is_ok_and(|change| change.method == Method::Live) => {
-            store(None)
+    let kind = if matches!(update.purpose, Purpose::Repair { .. }) { Kind::Repair } else { Kind::Update };
+    // Until the work on the node begins, nothing has been done that cannot be undone, so a further edit need not wait.
+    let is_called_off = || match &update.purpose {
+        Purpose::Change => {
+            Fingerprint::of(&seen.machine.spec.config) != update.to
+                || change(seen.machine, record, true, cluster.version).is_ok_and(|change| change.method == Method::Live)
         }
+        Purpose::RenewCertificates => seen.machine.pending_repair().is_some(),
+        Purpose::Repair { request, .. } => seen.machine.spec.repair.is_none_or(|asked| asked.requests != *request),
+    };
+    match update.step {
+        Step::Terminate => retire::terminate(seen, cluster, kind),
+        Step::Apply => Break(apply(seen, record, update)),
+        _ if is_called_off() => store(None),
+        Step::Reboot => Break(super::repair::reboot(seen, record, update)),
         _ => {
-            retire::drain(seen, cluster, Kind::Update, update.since)?;
-            if update.method == Method::InPlace {
-                return step(Step::Apply);
+            if seen.machine.is_control_plane()
+                && cluster.initialized
+                && cluster.etcd.may_go != seen.machine.metadata.name
+            {
+                let serves = matches!(&seen.node, NodeView::Present(node) if node.is_ready && !node.is_cordoned);
+                return Break(retire::waiting(kind, Step::WaitForCluster, cluster.etcd.obstacle().with_ready(serves)));
             }
-            retire::before_terminating(seen, Kind::Update)?;
+            // A renewal stops no pod. Nor can a Node that is down, and a reboot may bring its pods back.
+            let skips_drain = matches!(
+                (&update.purpose, update.method),
+                (Purpose::RenewCertificates, _) | (Purpose::Repair { boot: None, .. }, Method::InPlace)
+            );
+            if !skips_drain {
+                retire::drain(seen, cluster, kind, update.since)?;
+            }
+            if update.method == Method::InPlace {
+                return step(if kind == Kind::Repair { Step::Reboot } else { Step::Apply });
+            }
+            retire::before_terminating(seen, kind)?;
             step(Step::Terminate)
         }
     }
@@ -137,13 +203,17 @@ fn apply(seen: &Observed, record: &MachineRecord, update: &Update) -> Plan {
         // An update of the only control plane node takes the API server away for a while.
         NodeView::Unreachable => return working(unreachable(seen.machine)).wanting(watch),
     };
-    if !update.to.needs_work_on_node(&record.applied) {
+    let is_renewal = update.purpose == Purpose::RenewCertificates;
+    let is_renewed = !is_renewal || node.certificates_expire().is_some_and(|expires| expires > seen.now + RENEW_BEFORE);
+    if !is_renewal && !update.to.needs_work_on_node(&record.applied) {
         return succeed();
     }
     let look = seen.look.as_ref().filter(|look| look.subject == update.since);
     let what = match look.map(|look| &look.finding) {
         Some(Finding::Task(Progress::Failed(why))) => return fail(why),
-        Some(Finding::Task(Progress::Succeeded)) if node.is_ready && node.version == Some(update.to.version) => {
+        Some(Finding::Task(Progress::Succeeded))
+            if is_renewed && node.is_ready && node.version == Some(update.to.version) =>
+        {
             return succeed();
         }
         Some(Finding::Task(Progress::Succeeded)) => {

@@ -1,8 +1,8 @@
 //! A Machine as its pool's planner sees it.
 
 use drover_api::{
-    Actual, Change, Fingerprint, Forbidden, Machine, MachineSet, Method, READY, SignedDuration, State, Step, Timestamp,
-    Truth, Wanted, find_condition, keys,
+    Actual, Change, Fingerprint, Forbidden, Machine, MachineSet, Method, READY, RepairAction, SignedDuration, State,
+    Step, Timestamp, Truth, UpdatePolicy, Wanted, find_condition, keys,
 };
 
 use crate::{
@@ -27,6 +27,8 @@ pub struct Member {
     /// What it takes to bring it to the goal. `None` if it is in the goal's set, and has all that the goal asks for.
     pub needs: Option<Method>,
     pub update: Updating,
+    /// A repair asks for a new VM.
+    pub is_condemned: bool,
     /// The goal's rollout made it or updated it, so it shows whether the goal works.
     pub is_trial: bool,
 }
@@ -148,6 +150,23 @@ impl Goal<'_> {
                     }
                 };
             }
+            match machine.pending_repair().filter(|_| !member.has_failed()) {
+                Some(RepairAction::Recreate)
+                    if member.is_worthless() || machine.spec.config.policy() != UpdatePolicy::InPlace =>
+                {
+                    (member.is_condemned, member.needs) = (true, Some(Method::Recreate));
+                }
+                Some(RepairAction::Reboot)
+                    if keys::annotation(meta, keys::REBOOT_GRANTED).and_then(|granted| granted.parse().ok())
+                        == machine.spec.repair.map(|asked| asked.requests) =>
+                {
+                    member.update = Updating::Applying;
+                }
+                Some(RepairAction::Reboot) if member.is_available() && member.needs.is_none() => {
+                    member.needs = Some(Method::InPlace)
+                }
+                _ => {}
+            }
             // A retried rollout starts afresh with the Machines that never came up.
             let is_stillborn = matches!(member.health, Health::Joining | Health::Doomed);
             if member.is_trial && is_stillborn && keys::annotation(meta, keys::RETRY) != self.retry {
@@ -170,6 +189,7 @@ impl Goal<'_> {
             keys::annotation(meta, keys::UPDATE_GRANTED).filter(|granted| *granted != record.applied.checksum());
         let is_reported = machine.status.as_ref().is_none_or(|status| status.in_progress.is_none());
         match &record.update {
+            Some(update) if matches!(update.purpose, drover_api::Purpose::Repair { .. }) => Updating::No,
             Some(update) if update.failure.is_none() => {
                 if update.step == Step::Drain {
                     Updating::Draining

@@ -16,8 +16,8 @@ pub struct Observed<'a> {
     pub order: DeletionOrder,
     /// There is a last good revision other than the goal.
     pub has_fallback: bool,
-    /// A control plane's replacement cannot start while the old Machine holds the data.
-    pub waits_for_leavers: bool,
+    /// A control plane gains one member at a time.
+    pub one_at_a_time: bool,
     /// The backoff after the last failure has passed.
     pub may_replace: bool,
     pub members: &'a [Member],
@@ -62,6 +62,10 @@ pub fn plan(seen: &Observed) -> Vec<Action> {
         tally.move_all(|member| {
             member.needs == Some(Method::Live) && member.update != Updating::Applying && !member.has_failed()
         });
+    }
+    if can_see {
+        // One that is down costs the budget nothing. One that serves is replaced like any outdated Machine.
+        tally.delete(usize::MAX, |member| member.is_condemned && (!member.is_available() || seen.mode == Mode::Hold));
     }
     match seen.mode {
         Mode::Roll if can_see => roll(seen, &mut tally),

@@ -172,7 +172,7 @@ fn rehearse(
             zones,
             order,
             has_fallback: false,
-            waits_for_leavers: false,
+            one_at_a_time: false,
             may_replace: true,
             members: &members,
         };

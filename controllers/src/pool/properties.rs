@@ -157,7 +157,7 @@ impl World {
             zones,
             order,
             has_fallback,
-            waits_for_leavers: false,
+            one_at_a_time: false,
             may_replace: true,
             members: &members,
         });

@@ -90,7 +90,7 @@ impl<'a, P: PoolKind> Pool<'a, P> {
     }
 
     fn cluster_is_going(&self) -> bool {
-        self.cluster.as_ref().is_some_and(|cluster| cluster.meta().deletion_timestamp.is_some())
+        self.cluster.as_ref().is_some_and(|cluster| cluster.is_going())
     }
 
     pub fn cluster_facts(&self) -> ClusterFacts {
@@ -159,8 +159,10 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             zones: [course.goal, course.fallback.unwrap_or(course.goal)].map(|set| &set.spec.pool.failure_domains[..]),
             order: spec.deletion.order,
             has_fallback: course.fallback.is_some(),
-            waits_for_leavers: spec.template.spec.role == Role::ControlPlane,
-            may_replace: replacements.is_due(self.now),
+            one_at_a_time: spec.template.spec.role == Role::ControlPlane,
+            // While a control plane is silent, its dead members are the evidence, and may be all that there is to restore.
+            may_replace: replacements.is_due(self.now)
+                && !(spec.template.spec.role == Role::ControlPlane && self.cluster_facts().is_silent),
             members,
         });
         if self.cluster_is_going() {

@@ -3,7 +3,7 @@
 use drover_api::{Activity, Machine, PoolSpec, PoolStatus, STALLED, Timestamp, Truth, Verdict};
 use kube::core::ObjectMeta;
 
-use super::member::{Health, Member};
+use super::member::{Health, Member, Updating};
 use crate::runtime::{Entry, entry_meta};
 
 pub type Roster<'a> = [(&'a Entry<Machine>, &'a Member)];
@@ -52,8 +52,11 @@ pub fn blocker(roster: &Roster) -> Option<Verdict> {
             }
             Ok(machine) => machine.verdict().filter(|verdict| !verdict.message.is_empty())?,
         };
-        // The pool replaces it by itself.
-        if member.health == Health::Failed {
+        // The pool replaces it, or has it try again, by itself.
+        if member.health == Health::Failed
+            || member.is_busy()
+            || (member.is_outdated() && member.update != Updating::Failed && verdict.reason == "UpdateFailed")
+        {
             verdict.activity = Activity::Reconciling;
         }
         Some((entry_meta(entry).name.as_deref().unwrap_or_default(), verdict))

@@ -64,6 +64,7 @@ impl<'a> Stamp<'a> {
             spec: MachineSpec {
                 cluster_name: pool.cluster_name.clone(),
                 provider_id: None,
+                repair: None,
                 failure_domain: zone,
                 config: pool.template.spec.clone(),
             },
@@ -89,6 +90,13 @@ impl<'a> Stamp<'a> {
             json!(others.chain(self.set.controller_owner_ref(&())).collect::<Vec<_>>());
         let annotations = &mut patch["metadata"]["annotations"];
         annotations[keys::UPDATE_GRANTED] = json!(update.map(|_| Fingerprint::of(config).checksum()));
+        if let Some(asked) = machine
+            .spec
+            .repair
+            .filter(|_| update.is_some() && machine.pending_repair() == Some(drover_api::RepairAction::Reboot))
+        {
+            annotations[keys::REBOOT_GRANTED] = json!(asked.requests.to_string());
+        }
         update
             .into_iter()
             .flat_map(|origin| self.provenance(origin))

@@ -48,6 +48,7 @@ impl Error {
 /// Calls an API server.
 pub async fn api<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
     const DEADLINE: Duration = Duration::from_secs(30);
+    super::fence::check().map_err(|why| Error::Unanswered(why.into()))?;
     let late = |_| Error::Unanswered(format!("the API server gave no answer in {DEADLINE:?}"));
     Ok(tokio::time::timeout(DEADLINE, call).await.map_err(late)??)
 }
@@ -63,6 +64,7 @@ pub async fn api_opt<T>(call: impl Future<Output = kube::Result<T>>) -> Result<O
 /// Calls a provider.
 pub async fn cloud<T>(call: impl Future<Output = drover_provider::Result<T>>) -> drover_provider::Result<T> {
     const DEADLINE: Duration = Duration::from_secs(180);
+    super::fence::check().map_err(drover_provider::Error::unavailable)?;
     let late = |_| drover_provider::Error::unavailable(format!("the provider gave no answer in {DEADLINE:?}"));
     tokio::time::timeout(DEADLINE, call).await.map_err(late)?
 }

@@ -6,6 +6,7 @@
 mod backoff;
 mod cache;
 mod error;
+pub mod fence;
 mod queue;
 mod store;
 

@@ -1,6 +1,6 @@
 //! The little of a Node that drover keeps, and the labels and taints that it puts there.
 
-use drover_api::{Address, NodeConfig, Timestamp, Version, keys, names, to_json};
+use drover_api::{Address, ConditionMatch, NodeCondition, NodeConfig, Timestamp, Truth, Version, keys, names, to_json};
 use k8s_openapi::api::core::v1 as core;
 use kube::core::ObjectMeta;
 use serde::Deserialize;
@@ -23,6 +23,9 @@ pub struct Node {
     pub is_ready: bool,
     pub ready_changed: Timestamp,
     pub is_cordoned: bool,
+    pub boot_id: String,
+    /// Beside Ready, and without the usual ones while all is well.
+    pub conditions: Vec<NodeCondition>,
     /// The kubelet's reason for not being Ready.
     pub trouble: String,
     pub version: Option<Version>,
@@ -52,13 +55,27 @@ struct WireStatus {
 
 impl From<Wire> for Node {
     fn from(Wire { metadata, spec, status }: Wire) -> Self {
-        let ready = status.conditions.into_iter().find(|condition| condition.type_ == "Ready").unwrap_or_default();
+        let (mut ready, others): (Vec<_>, Vec<_>) =
+            status.conditions.into_iter().partition(|condition| condition.type_ == "Ready");
+        let ready = ready.pop().unwrap_or_default();
+        let telling = |other: core::NodeCondition| {
+            let is_usual = other.type_.ends_with("Pressure") || other.type_ == "NetworkUnavailable";
+            let status = serde_json::from_value(json!(other.status))
+                .ok()
+                .filter(|status| !is_usual || *status == Truth::True)?;
+            Some(NodeCondition {
+                state: ConditionMatch { kind: other.type_, status },
+                since: other.last_transition_time?,
+            })
+        };
         let is_ready = ready.status == "True";
         Self {
             metadata,
             identity: spec.provider_id.as_deref().and_then(names::vm_identity),
             is_ready,
             ready_changed: ready.last_transition_time.map(|time| time.0).unwrap_or_default(),
+            boot_id: status.node_info.boot_id,
+            conditions: others.into_iter().filter_map(telling).collect(),
             is_cordoned: spec.unschedulable == Some(true),
             volumes: status.volumes_attached.into_iter().map(|volume| volume.name).collect(),
             trouble: ready.message.or(ready.reason).filter(|_| !is_ready).unwrap_or_default(),
@@ -87,6 +104,10 @@ impl Node {
 
     pub fn is_control_plane(&self) -> bool {
         keys::label(&self.metadata, CONTROL_PLANE_ROLE).is_some()
+    }
+
+    pub fn certificates_expire(&self) -> Option<Timestamp> {
+        keys::annotation(&self.metadata, keys::CERTIFICATES_EXPIRE)?.parse().ok()
     }
 
     /// What is left once heartbeats are ignored.

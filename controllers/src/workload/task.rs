@@ -31,19 +31,22 @@ fn pods(client: &Client) -> Api<Pod> {
     Api::namespaced(client.clone(), "kube-system")
 }
 
-/// Starts the task unless it has been started, and says how it stands.
-pub async fn advance(client: &Client, task: &Task<'_>) -> Result<Progress> {
-    let pod = match api_opt(pods(client).get(&task.name)).await? {
-        Some(pod) => pod,
-        None => {
-            let pod = serde_json::from_value(pod(task)).map_err(kube::Error::SerdeError)?;
-            api(pods(client).create(&PostParams::default(), &pod)).await?
-        }
-    };
+pub async fn start(client: &Client, task: &Task<'_>) -> Result<Progress> {
+    let pod = serde_json::from_value(pod(task)).map_err(kube::Error::SerdeError)?;
+    api(pods(client).create(&PostParams::default(), &pod)).await.map(progress_of)
+}
+
+/// `None` if it has not been started.
+pub async fn progress(client: &Client, name: &str) -> Result<Option<Progress>> {
+    Ok(api_opt(pods(client).get(name)).await?.map(progress_of))
+}
+
+fn progress_of(pod: Pod) -> Progress {
+    let name = pod.metadata.name.unwrap_or_default();
     let status = pod.status.unwrap_or_default();
     let state =
         status.container_statuses.into_iter().flatten().find_map(|container| container.state).unwrap_or_default();
-    Ok(match status.phase.as_deref() {
+    match status.phase.as_deref() {
         Some("Succeeded") => Progress::Succeeded,
         Some("Failed") => {
             let said = state.terminated.and_then(|end| end.message).or(status.message);
@@ -52,9 +55,9 @@ pub async fn advance(client: &Client, task: &Task<'_>) -> Result<Progress> {
         _ => {
             let stuck =
                 state.waiting.and_then(|waiting| waiting.message).map(|why| format!(", which cannot start: {why}"));
-            Progress::Running(format!("waiting for pod kube-system/{}{}", task.name, stuck.unwrap_or_default()))
+            Progress::Running(format!("waiting for pod kube-system/{name}{}", stuck.unwrap_or_default()))
         }
-    })
+    }
 }
 
 pub async fn remove(client: &Client, name: &str) -> Result<()> {

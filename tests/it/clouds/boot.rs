@@ -36,7 +36,8 @@ impl Drop for Hypervisor {
         if std::thread::panicking() {
             for vm in block_on(self.local.list(&self.network, None)).unwrap() {
                 let console = block_on(self.local.console(&self.network, &vm.provider_id)).unwrap();
-                eprintln!("{}:\n{}", vm.launch, drover_embedded::process::last_lines(&console));
+                let lines: Vec<_> = console.lines().filter(|line| !line.contains("[DEBUG]")).collect();
+                eprintln!("{}:\n{}", vm.launch, lines[lines.len().saturating_sub(30)..].join("\n"));
             }
         }
         block_on(self.local.delete_infrastructure(&self.network)).unwrap();

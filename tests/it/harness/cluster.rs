@@ -21,6 +21,17 @@ impl Kube {
         Self { kubeconfig, client, cache: home.path("kube-cache") }
     }
 
+    /// A kubeconfig that has only the rights of one of drover's service accounts.
+    pub fn as_account(&self, account: &str) -> PathBuf {
+        let (mut config, path) =
+            (Kubeconfig::read_from(&self.kubeconfig).unwrap(), self.kubeconfig.with_extension(account));
+        for user in config.auth_infos.iter_mut().filter_map(|named| named.auth_info.as_mut()) {
+            user.impersonate = Some(format!("system:serviceaccount:drover-system:{account}"));
+        }
+        std::fs::write(&path, serde_json::to_string(&config).unwrap()).unwrap();
+        path
+    }
+
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_drover"));
         command

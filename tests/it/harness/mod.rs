@@ -18,7 +18,7 @@ pub use tripwire::*;
 pub use world::*;
 
 /// Generous, since it only bounds a failure. `DROVER_TEST_PATIENCE=30` makes one come sooner.
-fn patience() -> Duration {
+pub fn patience() -> Duration {
     Duration::from_secs(std::env::var("DROVER_TEST_PATIENCE").map_or(400, |seconds| seconds.parse().unwrap()))
 }
 

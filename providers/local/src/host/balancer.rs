@@ -24,6 +24,8 @@ pub struct Balancer {
 struct Backend {
     address: Ipv4Addr,
     is_ready: bool,
+    /// Probes that have failed in a row.
+    failures: u32,
 }
 
 impl Balancer {
@@ -65,8 +67,10 @@ impl Balancer {
 
     pub fn set_backends(&self, addresses: impl Iterator<Item = Ipv4Addr>) {
         let mut backends = self.backends.lock();
-        let was_ready = |address| backends.iter().any(|known| known.address == address && known.is_ready);
-        *backends = addresses.map(|address| Backend { address, is_ready: was_ready(address) }).collect();
+        let known = |address| backends.iter().find(|known| known.address == address).copied();
+        *backends = addresses
+            .map(|address| known(address).unwrap_or(Backend { address, is_ready: false, failures: 0 }))
+            .collect();
     }
 }
 
@@ -76,11 +80,10 @@ async fn check(probe: reqwest::Client, backends: Arc<Mutex<Vec<Backend>>>) {
         let checks = known.iter().map(async |Backend { address, .. }| {
             let answer = probe.get(format!("https://{address}:{API_PORT}/readyz")).send().await;
             let is_ready = answer.is_ok_and(|answer| answer.status().is_success());
-            backends
-                .lock()
-                .iter_mut()
-                .filter(|backend| backend.address == *address)
-                .for_each(|backend| backend.is_ready = is_ready);
+            backends.lock().iter_mut().filter(|backend| backend.address == *address).for_each(|backend| {
+                (backend.is_ready, backend.failures) =
+                    (is_ready, if is_ready { 0 } else { backend.failures.saturating_add(1) })
+            });
         });
         futures::future::join_all(checks).await;
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -96,19 +99,35 @@ async fn serve(listener: TcpListener, backends: Arc<Mutex<Vec<Backend>>>) {
         let mut order = backends.lock().clone();
         // The ready ones first. A first control plane is not ready until it has reached itself through here.
         order.sort_by_key(|backend| !backend.is_ready);
-        tokio::spawn(relay(client, order));
+        tokio::spawn(relay(client, order, backends.clone()));
     }
 }
 
-async fn relay(mut client: TcpStream, backends: Vec<Backend>) -> std::io::Result<()> {
-    for Backend { address, .. } in backends {
+async fn relay(mut client: TcpStream, order: Vec<Backend>, backends: Arc<Mutex<Vec<Backend>>>) -> std::io::Result<()> {
+    for Backend { address, .. } in order {
         if let Ok(Ok(mut server)) =
             tokio::time::timeout(Duration::from_secs(1), TcpStream::connect((address, API_PORT))).await
         {
             client.set_nodelay(true)?;
             server.set_nodelay(true)?;
-            return tokio::io::copy_bidirectional(&mut client, &mut server).await.map(drop);
+            return tokio::select! {
+                result = tokio::io::copy_bidirectional(&mut client, &mut server) => result.map(drop),
+                () = until_abandoned(address, &backends) => Ok(()),
+            };
         }
     }
     Ok(())
+}
+
+/// Clients keep their connections for long, so those to a server that has gone, or is worse than another, are cut.
+async fn until_abandoned(address: Ipv4Addr, backends: &Mutex<Vec<Backend>>) {
+    const PATIENCE: u32 = 3;
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let backends = backends.lock();
+        let own = backends.iter().find(|backend| backend.address == address);
+        if own.is_none_or(|own| own.failures >= PATIENCE && backends.iter().any(|other| other.is_ready)) {
+            return;
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! The `drover` command: it parses, wires up and prints. Results go to stdout, progress to stderr.
+//! drover's three commands: they parse, wire up and print. Results go to stdout, progress to stderr.
 
 mod cli;
 mod create;
@@ -15,17 +15,32 @@ mod manifest;
 mod plan;
 mod providers;
 mod relist;
+mod repair;
 mod rollout;
 mod terminal;
+mod upgrade;
 
 use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use cli::{Cli, Command, Create, Delete, Describe, Get, Relist, WrongCall};
+use cli::{Cli, Command, Create, Delete, Describe, Get, Relist, Upgrade, WrongCall};
 
-fn main() -> ExitCode {
-    let cli = Cli::parse();
+pub fn drover() -> ExitCode {
+    main(Cli::parse())
+}
+
+pub fn repairer() -> ExitCode {
+    let cli::Repairer { target, options } = Parser::parse();
+    main(Cli { target, command: Command::Repair(options) })
+}
+
+pub fn upgrader() -> ExitCode {
+    let cli::Upgrader { target, cluster, options } = Parser::parse();
+    main(Cli { target, command: Command::Upgrade(Upgrade::Cluster { name: cluster, options }) })
+}
+
+fn main(cli: Cli) -> ExitCode {
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
     let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let result = runtime.block_on(run(cli));
@@ -49,6 +64,8 @@ async fn run(Cli { target, command }: Cli) -> Result<()> {
         Command::Describe(Describe::Cluster { name, output }) => describe::run(&target, &name, output.is_json()).await,
         Command::Delete(Delete::Cluster(options)) => delete::run(&target, options).await,
         Command::Relist(Relist::Cluster(options)) => relist::run(&target, options).await,
+        Command::Repair(options) => repair::run(&target, options).await,
+        Command::Upgrade(Upgrade::Cluster { name, options }) => upgrade::run(&target, &name, options).await,
         Command::Plan { files, output } => plan::run(&target, &files, output.is_json()).await,
         Command::Rollout(command) => rollout::run(&target, command).await,
         Command::Init { no_manager: _ } => install::run(&target).await,

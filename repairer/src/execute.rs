@@ -1,0 +1,97 @@
+//! Stores the requests. Each write names the version that was read, so runs that overlap cannot both ask.
+
+use anyhow::{Context, Result};
+use drover_api::{API_VERSION, Machine, RepairAction, Timestamp, keys, to_json};
+use k8s_openapi::{
+    api::{core::v1::ObjectReference, events::v1::Event},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
+    core::{GroupVersionKind, ObjectMeta},
+};
+use serde_json::{Value, json};
+
+use crate::{Decision, Finding, observe::Pool, plan::Plan};
+
+const NAME: &str = "drover-repairer";
+
+pub async fn ask(client: &Client, pool: &Pool, plan: &mut Plan) -> Result<()> {
+    let overtaken = || Decision::Wait("it has changed since it was read, so the next run decides".into());
+    // The streak first, so that a run that is cut short cannot recreate without counting.
+    let longest = plan.streaks.iter().flatten().max_by_key(|streak| streak.count);
+    let may_recreate = match (&pool.owner, longest) {
+        (Some(owner), Some(streak)) => {
+            patch(client, owner, json!({"metadata": {"annotations": {keys::RECREATIONS: to_json(streak).to_string()}}}))
+                .await?
+        }
+        _ => true,
+    };
+    for ((machine, finding), streak) in pool.down.iter().zip(&mut plan.findings).zip(&plan.streaks) {
+        let action = match finding.decision {
+            Decision::Reboot => RepairAction::Reboot,
+            Decision::Recreate => RepairAction::Recreate,
+            Decision::Wait(_) | Decision::Hold(_) => continue,
+        };
+        let mut annotations = json!({keys::REPAIR_ASKED: Timestamp::now()});
+        streak
+            .iter()
+            .filter(|_| pool.owner.is_none())
+            .for_each(|streak| annotations[keys::RECREATIONS] = json!(to_json(streak).to_string()));
+        let requests = machine
+            .spec
+            .repair
+            .map_or(0, |last| last.requests)
+            .max(machine.record().map_or(0, |record| record.repairs))
+            + 1;
+        let request = json!({"metadata": {"annotations": annotations}, "spec": {"repair": {"action": action, "requests": requests}}});
+        let target = ObjectReference { resource_version: machine.resource_version(), ..machine.object_ref(&()) };
+        if (may_recreate || action == RepairAction::Reboot) && patch(client, &target, request).await? {
+            tell(client, machine, finding, action).await?;
+        } else {
+            finding.decision = overtaken();
+        }
+    }
+    Ok(())
+}
+
+/// Returns whether the object was still as it was read.
+async fn patch(client: &Client, object: &ObjectReference, mut patch: Value) -> Result<bool> {
+    let [kind, namespace, name] =
+        [&object.kind, &object.namespace, &object.name].map(|part| part.as_deref().unwrap_or_default());
+    let (group, version) = API_VERSION.split_once('/').unwrap_or_default();
+    let api = Api::<DynamicObject>::namespaced_with(
+        client.clone(),
+        namespace,
+        &ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind)),
+    );
+    patch["metadata"]["resourceVersion"] = json!(object.resource_version);
+    match api
+        .patch(name, &PatchParams { field_manager: Some(NAME.into()), ..PatchParams::default() }, &Patch::Merge(patch))
+        .await
+    {
+        Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(false),
+        result => result.map(|_| true).with_context(|| format!("cannot change {kind} {namespace}/{name}")),
+    }
+}
+
+async fn tell(client: &Client, machine: &Machine, finding: &Finding, action: RepairAction) -> Result<()> {
+    let event = Event {
+        metadata: ObjectMeta { generate_name: Some(format!("{}-", finding.machine)), ..ObjectMeta::default() },
+        regarding: Some(machine.object_ref(&())),
+        event_time: Some(MicroTime(Timestamp::now())),
+        type_: Some("Warning".into()),
+        reason: Some(format!("{action:?}Requested")),
+        action: Some(format!("{action:?}")),
+        note: Some(finding.finding.clone()),
+        reporting_controller: Some(format!("{}/repairer", drover_api::GROUP)),
+        reporting_instance: Some(NAME.into()),
+        ..Event::default()
+    };
+    let created =
+        Api::<Event>::namespaced(client.clone(), &finding.namespace).create(&PostParams::default(), &event).await;
+    created
+        .map(drop)
+        .with_context(|| format!("Machine {} is being repaired, but its Event cannot be recorded", finding.machine))
+}

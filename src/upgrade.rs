@@ -1,0 +1,155 @@
+//! `drover upgrade cluster`, and the binary `drover-upgrader`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use async_trait::async_trait;
+use clap::{Args, ValueEnum};
+use drover_api::{UpdatePolicy, Version};
+use drover_embedded::fetch::Cache;
+use drover_upgrader::{Check, Event, Releases, Step, Unit, Upgrade};
+use serde_json::json;
+
+use crate::{
+    cli::{Output, Target},
+    family::Family,
+    management::{Management, field_manager},
+    terminal::{self, Progress},
+};
+
+#[derive(Args)]
+pub struct UpgradeOptions {
+    /// The version to reach
+    #[arg(long, value_name = "VERSION")]
+    to: Version,
+    /// Versions to pass through, in place of the newest of each minor version
+    #[arg(long, value_delimiter = ',', value_name = "VERSIONS")]
+    via: Vec<Version>,
+    /// Overrides each updatePolicy for this upgrade
+    #[arg(long)]
+    strategy: Option<Strategy>,
+    /// Where etcd is saved before each step of the control plane [default: $DROVER_HOME/snapshots]
+    #[arg(long, value_name = "DIR")]
+    snapshot_dir: Option<PathBuf>,
+    /// Checks to pass over
+    #[arg(long, value_delimiter = ',', value_name = "CHECKS")]
+    ignore: Vec<Ignorable>,
+    /// Check, show the plan, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Strategy {
+    InPlace,
+    Recreate,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Ignorable {
+    Health,
+    Versions,
+    Budgets,
+    Apis,
+}
+
+struct Fetchable(Cache);
+
+#[async_trait]
+impl Releases for Fetchable {
+    async fn exists(&self, version: Version) -> Result<bool> {
+        self.0.has_release(&version.to_string()).await
+    }
+
+    async fn newest(&self, minor: u16) -> Result<Version> {
+        let known = self.0.releases_of(minor).await?;
+        known.iter().filter_map(|version| version.parse().ok()).max().context("there is none")
+    }
+}
+
+pub async fn run(target: &Target, name: &str, options: UpgradeOptions) -> Result<()> {
+    let management = Management::connect(target).await?;
+    let Family { cluster, deployments, sets, machines } = Family::load(&management, name).await?;
+    let upgrade = Upgrade {
+        workload: crate::kubeconfig::workload(&management, &cluster).await?,
+        management: management.client,
+        units: Unit::all(&deployments, &sets, &machines),
+        cluster,
+        to: options.to,
+        via: options.via,
+        policy: options.strategy.map(|strategy| match strategy {
+            Strategy::InPlace => UpdatePolicy::InPlace,
+            Strategy::Recreate => UpdatePolicy::Recreate,
+        }),
+        snapshot_dir: options
+            .snapshot_dir
+            .map_or_else(|| drover_embedded::home().map(|home| home.join("snapshots")), Ok)?,
+        field_manager: field_manager(),
+    };
+    let ignored = options.ignore.iter().map(|check| match check {
+        Ignorable::Health => Check::Health,
+        Ignorable::Versions => Check::Versions,
+        Ignorable::Budgets => Check::Budgets,
+        Ignorable::Apis => Check::Apis,
+    });
+    let releases = Fetchable(Cache::open()?);
+    let steps = upgrade.plan(&releases).await?;
+    let problems = if steps.is_empty() {
+        Vec::new()
+    } else {
+        upgrade.check(&steps, &releases, &ignored.collect::<Vec<_>>()).await?
+    };
+    match () {
+        () if options.output.is_json() => terminal::print_json(&json!({"steps": steps, "problems": problems}))?,
+        () if steps.is_empty() => terminal::print(&format!("Cluster {name} is at {} already.", options.to))?,
+        () => terminal::print(&table(&steps))?,
+    }
+    if !problems.is_empty() {
+        let lines: Vec<_> = problems
+            .iter()
+            .map(|problem| format!("  {}: {}", format!("{:?}", problem.check).to_lowercase(), problem.message))
+            .collect();
+        bail!("Cluster {name} is not ready for the upgrade, and nothing was changed:\n{}", lines.join("\n"));
+    }
+    if options.dry_run || steps.is_empty() {
+        return Ok(());
+    }
+    if !options.yes {
+        terminal::confirm(&format!("Upgrade Cluster {name} to {}?", options.to))?;
+    }
+    let mut progress = None;
+    let mut show = |event: Event| match (event, &mut progress) {
+        (Event::Began(step), progress) => {
+            *progress = Some(Progress::start(format!("Taking {} to {}", step.unit.title(), step.to)))
+        }
+        (Event::Saved(path), Some(progress)) => progress.done(&format!("etcd is saved in {}", path.display())),
+        (Event::Progress(message), Some(progress)) => progress.update(message),
+        (Event::Finished(step), Some(progress)) => progress.done(&format!("{} is at {}", step.unit.title(), step.to)),
+        (_, None) => {}
+    };
+    let result = upgrade.run(&steps, &mut show).await;
+    drop(progress);
+    result.map_err(|error| anyhow::anyhow!("{error:#}\nRun this command again to go on."))?;
+    eprintln!("Cluster {name} is at {}.", options.to);
+    Ok(())
+}
+
+fn table(steps: &[Step]) -> String {
+    let rows = steps.iter().enumerate().map(|(index, step)| {
+        let how = if step.policy == UpdatePolicy::Recreate { "on new VMs" } else { "in place" };
+        let how = format!("{how}{}", if step.snapshot { ", after a snapshot of etcd" } else { "" });
+        [
+            (index + 1).to_string(),
+            step.unit.title(),
+            step.unit.machines.to_string(),
+            format!("{} → {}", step.from, step.to),
+            how,
+        ]
+    });
+    terminal::table(["STEP", "OBJECT", "MACHINES", "VERSION", "HOW"], rows)
+}
