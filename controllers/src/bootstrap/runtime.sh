@@ -40,7 +40,9 @@ containerd.runtimes.runc.runtime_type = 'io.containerd.runc.v2'
 containerd.runtimes.runc.options.SystemdCgroup = true
 "
   for registry in ${2:+registry.k8s.io ghcr.io}; do
-    write_file "/etc/containerd/certs.d/$registry/hosts.toml" 0644 "server = '$2'"$'\n'
+    write_file "/etc/containerd/certs.d/$registry/hosts.toml" 0644 "server = '$2'
+[host.'$2']
+"
   done
   write_file /etc/systemd/system/containerd.service 0644 '[Unit]
 After=network.target
