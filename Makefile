@@ -1,11 +1,14 @@
-DROVER := $(or $(CARGO_TARGET_DIR),target)/release/drover
+RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+DROVER := $(RELEASE)/drover
+IMAGE := drover:latest
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-long lint generate setup
+.PHONY: demo test test-long lint generate setup release dist image
+
 
 ## Installs what is missing, builds drover, creates a cluster of real nodes on this host, and scales it.
 demo: setup
-	cargo build --locked --release --package drover --no-default-features
+	cargo build --locked --release --package drover --bin drover --no-default-features
 	$(DROVER) create cluster demo --embedded --worker-machine-count 2
 	$(DROVER) kubectl --embedded -- scale machinedeployment demo-workers --replicas 3
 	$(DROVER) kubectl --embedded -- wait machinedeployment/demo-workers --for 'jsonpath={.status.readyReplicas}=3' --timeout 5m
@@ -35,3 +38,15 @@ generate:
 
 setup:
 	scripts/setup
+
+release: setup
+	cargo build --locked --release --package drover
+	mkdir -p dist
+
+## An archive of the three binaries.
+dist: release
+	tar --create --gzip --file dist/drover-linux-$$(uname -m).tar.gz LICENSE --directory $(RELEASE) drover drover-repairer drover-upgrader
+
+## The container image as an archive, without a container engine.
+image: release
+	scripts/image $(RELEASE) $(IMAGE) dist/drover-image.tar

@@ -9,7 +9,7 @@ use crate::{repair::RepairOptions, upgrade::UpgradeOptions};
 
 /// Manages the machines of Kubernetes clusters.
 #[derive(Parser)]
-#[command(version, max_term_width = 110)]
+#[command(version = env!("DROVER_VERSION"), max_term_width = 110)]
 pub struct Cli {
     #[command(flatten)]
     pub target: Target,
@@ -19,7 +19,7 @@ pub struct Cli {
 
 /// Finds Machines that are unhealthy or never joined, asks for their repair, and exits.
 #[derive(Parser)]
-#[command(name = "drover-repairer", version, max_term_width = 110)]
+#[command(name = "drover-repairer", version = env!("DROVER_VERSION"), max_term_width = 110)]
 pub struct Repairer {
     #[command(flatten)]
     pub options: RepairOptions,
@@ -29,7 +29,7 @@ pub struct Repairer {
 
 /// Takes a cluster to a Kubernetes version. Run it again to go on after an interruption.
 #[derive(Parser)]
-#[command(name = "drover-upgrader", version, max_term_width = 110)]
+#[command(name = "drover-upgrader", version = env!("DROVER_VERSION"), max_term_width = 110)]
 pub struct Upgrader {
     /// The Cluster
     #[arg(long, value_name = "NAME")]
@@ -90,17 +90,31 @@ pub enum Command {
     /// Take a cluster to a Kubernetes version
     #[command(subcommand)]
     Upgrade(Upgrade),
-    /// Install or upgrade drover's API in the management cluster
-    Init {
-        /// Install no manager; you run `drover manager` yourself
-        #[arg(long, required = true)]
-        no_manager: bool,
+    /// Install or upgrade drover in the management cluster
+    Init(InitOptions),
+    /// Hand Clusters over to another management cluster. Run it again to go on after an interruption
+    Move(MoveOptions),
+    /// Save Clusters, with their keys and credentials, in a private file
+    Backup {
+        /// The file to write
+        #[arg(long, short, value_name = "FILE")]
+        output: PathBuf,
+        /// Only this Cluster [default: all in the namespace]
+        #[arg(long, value_name = "NAME")]
+        cluster: Option<String>,
     },
+    /// Bring the Clusters of a backup back, paused
+    Restore { file: PathBuf },
+    /// Give local nodes an image
+    #[command(subcommand)]
+    Load(Load),
     /// Start the embedded management plane, and its local nodes
     Start {
         /// Start no manager; you run `drover manager` yourself
         #[arg(long)]
         no_manager: bool,
+        #[command(flatten)]
+        egress: Egress,
     },
     /// Stop the embedded management plane and its local nodes, keeping their state
     Stop,
@@ -135,6 +149,8 @@ pub struct CreateOptions {
     pub shape: Shape,
     #[command(flatten)]
     pub files: Files,
+    #[command(flatten)]
+    pub egress: Egress,
     /// Check and print the objects, and make nothing. It needs no cluster
     #[arg(long)]
     pub dry_run: bool,
@@ -170,6 +186,13 @@ pub struct Shape {
     /// How many workers
     #[arg(long, default_value_t = 1, value_name = "N")]
     pub worker_machine_count: u32,
+}
+
+#[derive(Args)]
+pub struct Egress {
+    /// Give all this home's local nodes a way out, through slirp4netns. It lasts until --egress=false
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub egress: Option<bool>,
 }
 
 #[derive(Args)]
@@ -319,6 +342,38 @@ pub struct Subject {
 }
 
 #[derive(Args)]
+pub struct InitOptions {
+    /// Install only the API; you run `drover manager` yourself
+    #[arg(long)]
+    pub no_manager: bool,
+    /// The image of the manager and the repairer
+    #[arg(long, default_value = "drover:latest", conflicts_with = "no_manager")]
+    pub image: String,
+    /// More flags for the manager
+    #[arg(last = true, conflicts_with = "no_manager")]
+    pub manager_flags: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct MoveOptions {
+    /// The target's kubeconfig. It must have drover installed, and its manager running
+    #[arg(long, value_name = "FILE")]
+    pub to_kubeconfig: PathBuf,
+    /// That kubeconfig's context [default: its current one]
+    #[arg(long, value_name = "CONTEXT")]
+    pub to_context: Option<String>,
+    /// Only this Cluster [default: all in the namespace]
+    #[arg(long, value_name = "NAME")]
+    pub cluster: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Load {
+    /// Let this home's local nodes pull the images of an archive from `docker save`, `podman save` or `make image`
+    Image { file: PathBuf },
+}
+
+#[derive(Args)]
 pub struct ManagerOptions {
     /// The providers that Clusters may use, beside sim [default: aws,gce]
     #[arg(long, value_delimiter = ',')]
@@ -332,6 +387,12 @@ pub struct ManagerOptions {
     /// Also run the repairer this often, where no CronJob does
     #[arg(long, value_name = "DURATION")]
     pub repair_every: Option<Span>,
+    /// Serve /metrics and /healthz here, such as 127.0.0.1:8080 [default: nowhere]
+    #[arg(long, value_name = "ADDR")]
+    pub metrics_bind_address: Option<SocketAddr>,
+    /// Log for programs instead
+    #[arg(long, value_name = "FORMAT")]
+    pub log_format: Option<Format>,
 }
 
 #[derive(Args)]

@@ -27,6 +27,11 @@ pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOp
     if cluster.is_paused() {
         bail!("Cluster {name} is paused, so nothing would be deleted; unset spec.paused and its annotation first");
     }
+    if cluster.record().hosts_manager {
+        bail!(
+            "Cluster {name} hosts its own manager, which could not finish; take it elsewhere with `drover move` first"
+        );
+    }
     let control_plane = machines.iter().filter(|machine| machine.is_control_plane()).count();
     let rest = match cluster.spec.existing {
         Some(_) => "The control plane was made elsewhere, and stays.".to_owned(),

@@ -1,4 +1,4 @@
-//! Installs drover's API in a cluster.
+//! `drover init`: installs the objects of `config/`.
 
 use std::time::Duration;
 
@@ -9,22 +9,49 @@ use kube::{
     api::{ApiResource, DynamicObject, Patch, PatchParams},
     core::GroupVersionKind,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
-    cli::Target,
+    cli::{InitOptions, Target},
     management::{Management, plain},
     terminal::Progress,
 };
 
-const ADMISSION: &str = include_str!("../config/admission.yaml");
+const ADMISSION: &str = include_str!("../config/api/admission.yaml");
+const MANAGER: [&str; 4] = [
+    include_str!("../config/namespace.yaml"),
+    include_str!("../config/manager/rbac.yaml"),
+    include_str!("../config/manager/deployment.yaml"),
+    include_str!("../config/manager/repairer.yaml"),
+];
 
-pub async fn run(target: &Target) -> Result<()> {
+pub async fn run(target: &Target, options: InitOptions) -> Result<()> {
     let management = Management::require(target).await?;
     management.has_api().await?;
     Progress::during(format!("Installing drover's API at {}", management.url), api(&management.client)).await?;
-    eprintln!("drover's API is installed. Run the controllers with `drover manager`.");
+    if options.no_manager {
+        eprintln!("drover's API is installed. Run the controllers with `drover manager`.");
+        return Ok(());
+    }
+    for file in MANAGER {
+        for object in serde_saphyr::from_multiple(file)? {
+            apply(&management.client, customised(object, &options)).await?;
+        }
+    }
+    eprintln!(
+        "drover is installed. See it start with `kubectl -n drover-system rollout status deployment/drover-manager`."
+    );
     Ok(())
+}
+
+fn customised(mut object: Value, options: &InitOptions) -> Value {
+    if let Some(manager) = object.pointer_mut("/spec/template/spec/containers/0") {
+        (manager["image"], manager["args"]) = (json!(options.image), json!(options.manager_flags));
+    }
+    if let Some(repairer) = object.pointer_mut("/spec/jobTemplate/spec/template/spec/containers/0") {
+        repairer["image"] = json!(options.image);
+    }
+    object
 }
 
 /// Safe to repeat, and upgrades what an earlier drover installed.
@@ -52,7 +79,11 @@ pub async fn api(client: &Client) -> Result<()> {
 async fn apply(client: &Client, object: Value) -> Result<()> {
     let object: DynamicObject = serde_json::from_value(object)?;
     let kind = GroupVersionKind::try_from(object.types.clone().unwrap_or_default())?;
-    let objects = Api::<DynamicObject>::all_with(client.clone(), &ApiResource::from_gvk(&kind));
+    let resource = ApiResource::from_gvk(&kind);
+    let objects = match object.namespace() {
+        Some(namespace) => Api::<DynamicObject>::namespaced_with(client.clone(), &namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
+    };
     let applied =
         objects.patch(&object.name_any(), &PatchParams::apply("drover-init").force(), &Patch::Apply(&object)).await;
     applied.map(drop).map_err(plain).with_context(|| format!("cannot install {} {}", kind.kind, object.name_any()))

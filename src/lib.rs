@@ -13,18 +13,20 @@ mod management;
 mod manager;
 mod manifest;
 mod plan;
+mod probes;
 mod providers;
 mod relist;
 mod repair;
 mod rollout;
 mod terminal;
+mod transfer;
 mod upgrade;
 
 use std::{io::Write, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use cli::{Cli, Command, Create, Delete, Describe, Get, Relist, Upgrade, WrongCall};
+use cli::{Cli, Command, Create, Delete, Describe, Get, Load, Relist, Upgrade, WrongCall};
 
 pub fn drover() -> ExitCode {
     main(Cli::parse())
@@ -68,8 +70,15 @@ async fn run(Cli { target, command }: Cli) -> Result<()> {
         Command::Upgrade(Upgrade::Cluster { name, options }) => upgrade::run(&target, &name, options).await,
         Command::Plan { files, output } => plan::run(&target, &files, output.is_json()).await,
         Command::Rollout(command) => rollout::run(&target, command).await,
-        Command::Init { no_manager: _ } => install::run(&target).await,
-        Command::Start { no_manager } => embedded::start_command(&target, !no_manager).await,
+        Command::Init(options) => install::run(&target, options).await,
+        Command::Move(options) => transfer::run(&target, options).await,
+        Command::Backup { output, cluster } => transfer::backup(&target, cluster.as_deref(), &output).await,
+        Command::Restore { file } => transfer::restore(&target, &file).await,
+        Command::Load(Load::Image { file }) => local_host::load_image(&file),
+        Command::Start { no_manager, egress } => {
+            local_host::set_egress(&egress)?;
+            embedded::start_command(&target, !no_manager).await
+        }
         Command::Stop => embedded::stop().await,
         Command::Kubectl { arguments } => embedded::kubectl(&target, &arguments).await,
         Command::Manager(options) => manager::run(&target, options).await,

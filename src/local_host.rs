@@ -70,7 +70,7 @@ pub async fn start() -> Result<()> {
 
 pub async fn run(LocalHostOptions { state, cache, detach }: LocalHostOptions) -> Result<()> {
     if !detach {
-        crate::manager::start_logging();
+        crate::manager::start_logging(false);
         return host::serve(host::Places { state, cache }).await;
     }
     if !root::path(&cache).exists() {
@@ -83,4 +83,28 @@ pub async fn run(LocalHostOptions { state, cache, detach }: LocalHostOptions) ->
     daemon.start(&std::env::current_exe()?, arguments)?;
     let local = Local::new(state.parent().unwrap_or(&state), Cache::open()?)?;
     daemon.wait_until(|| local.is_running()).await
+}
+
+pub fn load_image(archive: &std::path::Path) -> Result<()> {
+    let images = drover_provider_local::oci::Images::in_state(&drover_provider_local::Local::state_dir(
+        &drover_embedded::home()?,
+    ));
+    drover_embedded::files::private_dir(&images.0)?;
+    let names = drover_provider_local::load::load(&images, archive).map_err(|error| {
+        anyhow::anyhow!("cannot load {}: {error:#}; make it with `docker save NAME:TAG -o FILE`", archive.display())
+    })?;
+    crate::terminal::print(&names.join("\n"))
+}
+
+pub fn set_egress(wanted: &crate::cli::Egress) -> Result<()> {
+    let Some(is_on) = wanted.egress else { return Ok(()) };
+    let state = Local::state_dir(&drover_embedded::home()?);
+    let switch = host::egress::switch(&state);
+    if !is_on {
+        return if switch.exists() { Ok(std::fs::remove_file(&switch)?) } else { Ok(()) };
+    }
+    let relay = std::process::Command::new("slirp4netns").arg("--version").output();
+    relay.context("--egress needs slirp4netns; install it with `sudo apt-get install slirp4netns` or the like")?;
+    drover_embedded::files::private_dir(&state)?;
+    drover_embedded::files::write_private(&switch, b"")
 }

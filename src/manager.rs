@@ -15,8 +15,11 @@ use crate::{
 };
 
 pub async fn run(target: &Target, options: ManagerOptions) -> Result<()> {
-    start_logging();
+    start_logging(options.log_format.is_some());
     let management = Management::require(target).await?;
+    if let Some(address) = options.metrics_bind_address {
+        crate::probes::start(address).await?;
+    }
     let granted = Granted::new(&options, management.client.default_namespace())?;
     let (client, scope, identity) = (management.client, &target.namespace, Identity::own_name());
     let mut candidate = Candidate::new(client.clone(), scope.as_deref(), &identity);
@@ -51,7 +54,7 @@ pub async fn run_sim(target: &Target, options: SimOptions) -> Result<()> {
     if target.kubeconfig.is_none() && target.context.is_none() && !target.embedded {
         bail!(WrongCall("name the cluster that the VMs join with --kubeconfig FILE".into()));
     }
-    start_logging();
+    start_logging(false);
     let workload = Management::require(target).await?;
     let listener = tokio::net::TcpListener::bind(options.listen)
         .await
@@ -61,12 +64,16 @@ pub async fn run_sim(target: &Target, options: SimOptions) -> Result<()> {
     until_stopped(drover_provider_sim::serve(listener, workload.client, settings)).await
 }
 
-pub fn start_logging() {
+pub fn start_logging(as_json: bool) {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| {
         EnvFilter::new("info,aws_config=off,google_cloud_auth=off,kube_client=off,kube_runtime=error")
     });
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    logs.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    if as_json {
+        logs.json().flatten_event(true).with_span_list(false).init()
+    } else {
+        logs.with_ansi(std::io::stderr().is_terminal()).init()
+    }
 }
 
 /// Every step is stored before it is taken, so stopping needs no more care than being killed.

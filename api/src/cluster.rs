@@ -190,9 +190,13 @@ impl Cluster {
         self.spec.paused || keys::is_marked(&self.metadata, keys::PAUSED)
     }
 
+    pub fn is_protected(&self) -> bool {
+        self.spec.deletion_protection || self.record().hosts_manager
+    }
+
     /// It has been deleted, and nothing protects it.
     pub fn is_going(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some() && !self.spec.deletion_protection
+        self.metadata.deletion_timestamp.is_some() && !self.is_protected()
     }
 
     /// The Secret that holds the administrator's kubeconfig.

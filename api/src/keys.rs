@@ -14,6 +14,8 @@ pub const LAUNCH_LABEL: &str = "cluster.drover.dev/launch";
 pub const DELETE_MACHINE: &str = "cluster.drover.dev/delete-machine";
 /// Stops all action on an object.
 pub const PAUSED: &str = "cluster.drover.dev/paused";
+/// The value of `PAUSED` on a Cluster that another management cluster has taken over.
+pub const MOVED: &str = "moved";
 /// What drover knows of an object and could not observe again.
 pub const RECORD: &str = "cluster.drover.dev/record";
 /// The keys that drover put on an object, so that it removes those and no others.
@@ -50,6 +52,17 @@ pub const TASK_VERSION: &str = "cluster.drover.dev/installs-version";
 /// Annotations with these prefixes hold a Machine back until they are removed.
 pub const PRE_DRAIN_HOOK: &str = "pre-drain.hook.cluster.drover.dev/";
 pub const PRE_TERMINATE_HOOK: &str = "pre-terminate.hook.cluster.drover.dev/";
+/// On a Node: its Machine, and that Machine's namespace. The cluster autoscaler reads them.
+pub const NODE_MACHINE: &str = "cluster.drover.dev/machine";
+pub const NODE_NAMESPACE: &str = "cluster.drover.dev/cluster-namespace";
+/// The bounds that put a pool under the cluster autoscaler.
+pub const AUTOSCALER_MINIMUM: &str = "cluster.drover.dev/cluster-api-autoscaler-node-group-min-size";
+pub const AUTOSCALER_MAXIMUM: &str = "cluster.drover.dev/cluster-api-autoscaler-node-group-max-size";
+/// On a MachineSet. By these the autoscaler sees a rollout, whatever group it is told.
+pub const AUTOSCALER_DEPLOYMENT_LABEL: &str = "cluster.x-k8s.io/deployment-name";
+pub const AUTOSCALER_REVISION: &str = "machinedeployment.clusters.x-k8s.io/revision";
+/// The capacity annotations that drover last worked out for a pool.
+pub const CAPACITY: &str = "cluster.drover.dev/capacity";
 /// kubectl's own, which `rollout history` shows.
 pub const CHANGE_CAUSE: &str = "kubernetes.io/change-cause";
 
@@ -63,6 +76,11 @@ pub const KUBECONFIG_KEY: &str = "value";
 /// The namespace and name of the Lease of the manager that serves one namespace, or all.
 pub fn lease(scope: Option<&str>) -> (&str, &'static str) {
     scope.map_or(("kube-system", "drover-manager"), |namespace| (namespace, "drover-namespace-manager"))
+}
+
+/// The finalizer and label by which a cluster keeps a Secret that it needs.
+pub fn used_by(cluster_id: &str) -> String {
+    format!("{}/used-by-{cluster_id}", crate::GROUP)
 }
 
 pub fn annotation<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {

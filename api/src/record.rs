@@ -28,6 +28,9 @@ pub struct ClusterRecord {
     /// The last request for a relist that has been answered.
     #[serde(default, skip_serializing_if = "is_default")]
     pub relisted: u32,
+    /// The Cluster is stored in the cluster that it describes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hosts_manager: bool,
 }
 
 impl Cluster {

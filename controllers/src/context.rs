@@ -13,6 +13,7 @@ use crate::{
     pool,
     runtime::{Key, Queue, Store, Stored},
     site::Site,
+    telemetry::Events,
 };
 
 pub struct Context {
@@ -24,6 +25,7 @@ pub struct Context {
     pub machines: Store<Machine>,
     pub launches: Store<Launch>,
     pub queues: Queues,
+    pub events: Events,
     pub sites: Mutex<HashMap<Key, Arc<Site>>>,
     /// By the pool's uid.
     pub pools: Mutex<HashMap<String, pool::Memory>>,
@@ -38,19 +40,22 @@ pub struct Queues {
     pub vms: Arc<Queue>,
     pub relist: Arc<Queue>,
     pub control_plane: Arc<Queue>,
+    pub capacity: Arc<Queue>,
 }
 
 impl Context {
     pub fn new(client: Client, connector: Arc<dyn Connector>) -> Self {
-        let [cluster, deployment, set, machine, launch, vms, relist, control_plane] =
-            ["cluster", "deployment", "set", "machine", "launch", "vms", "relist", "control-plane"].map(Queue::new);
+        let [cluster, deployment, set, machine, launch, vms, relist, control_plane, capacity] =
+            ["cluster", "deployment", "set", "machine", "launch", "vms", "relist", "control-plane", "capacity"]
+                .map(Queue::new);
         Self {
             clusters: Store::new(client.clone()),
             deployments: Store::new(client.clone()),
             sets: Store::new(client.clone()),
             machines: Store::new(client.clone()),
             launches: Store::new(client.clone()),
-            queues: Queues { cluster, deployment, set, machine, launch, vms, relist, control_plane },
+            queues: Queues { cluster, deployment, set, machine, launch, vms, relist, control_plane, capacity },
+            events: Events::start(client.clone()),
             sites: Mutex::default(),
             pools: Mutex::default(),
             client,

@@ -9,6 +9,7 @@
 //! | --- | --- | --- |
 //! | `cluster` | Cluster | infrastructure, the kubeconfig, the order of deletion |
 //! | `pool` | deployment or lone set | which Machines to create and delete |
+//! | `pool::capacity` | autoscaled pool | what the autoscaler is told of its Nodes |
 //! | `machine` | Machine | its next step, and its status |
 //! | `launch` | Cluster | which waiting Machines share a launch |
 //! | `vms` | Cluster | when to describe and terminate VMs, in batches |
@@ -27,6 +28,7 @@ mod pool;
 mod relist;
 mod runtime;
 mod site;
+mod telemetry;
 mod vms;
 mod wiring;
 mod workload;
@@ -36,6 +38,7 @@ use std::sync::Arc;
 use drover_provider::Connector;
 pub use lease::Candidate;
 pub use pool::preview;
+pub use telemetry::render as metrics;
 pub use workload::{drain, kubeconfig, leftovers};
 
 /// Runs the controllers over one namespace or all, for as long as a [`Candidate`] keeps its Lease.

@@ -116,12 +116,12 @@ async fn relist(cx: &Context, cluster: &Cluster, site: &Site, prune: bool) -> Re
     let mut offers = crate::launch::Offers::new();
     for (vm_type, image) in in_use.map(|vm| (vm.types.first().cloned(), vm.image.clone())).collect::<BTreeSet<_>>() {
         // A name that no longer finds an image is the next launch's to report.
-        let offer = cloud(provider.offer(&reference, vm_type.as_deref(), image.as_ref())).await;
+        let offer = cloud("offer", provider.offer(&reference, vm_type.as_deref(), image.as_ref())).await;
         offers.extend(offer.ok().map(|offer| ((vm_type, image), offer)));
     }
     *site.offers.lock() = offers;
 
-    let mut suspects = cloud(provider.list(&reference, None)).await?;
+    let mut suspects = cloud("list", provider.list(&reference, None)).await?;
     let has_machine =
         |vm: &Vm| cx.machines.has_any(&group::vm(&site.key, &names::vm_identity(&vm.provider_id).unwrap_or_default()));
     suspects.retain(|vm| matches!(vm.state, VmState::Running | VmState::Stopped) && !has_machine(vm));

@@ -74,7 +74,7 @@ impl Cloud {
             return Ok(Self { provider, cluster: cluster.into() });
         }
         let secret = cluster::Secrets::of(cx, cluster).credentials().await?;
-        let provider = cloud(cx.connector.connect(cluster, &secret)).await?;
+        let provider = cloud("connect", cx.connector.connect(cluster, &secret)).await?;
         *site.connection.lock() = Some(Connection { provider: provider.clone(), generation, made: Instant::now() });
         Ok(Self { provider, cluster: cluster.into() })
     }
@@ -186,7 +186,7 @@ impl Site {
                 .and_then(|machine| machine.metadata.name.clone()),
             starting: starting.and_then(|machine| machine.metadata.name.clone()),
             etcd: self.etcd.lock().clearance.clone(),
-            must_outlive_namespace: cluster.spec.deletion_protection
+            must_outlive_namespace: cluster.is_protected()
                 && self.namespace_is_going.lock().is_some_and(|(is_going, _)| is_going),
             has_workers: cx.machines.has_any(&group::workers(&self.key)),
         }

@@ -181,7 +181,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
             lag = provider.listing_lag();
             if terminate { provider.terminate(&cluster, &ids).await } else { provider.describe(&cluster, &ids).await }
         };
-        let answer = cloud(call).await;
+        let answer = cloud(if terminate { "terminate" } else { "describe" }, call).await;
         match &answer {
             Err(error) => tracing::warn!(%error, terminate, vms = ids.len(), "a cloud call failed"),
             Ok(_) if terminate => tracing::info!(vms = ids.len(), "terminating"),
@@ -240,7 +240,12 @@ async fn carry_out_orders(cx: &Context, cluster: &drover_api::Cluster, site: &Si
                 }
             }
         };
-        let outcome = cloud(call).await;
+        let name = match order {
+            Order::Retag(_) => "retag",
+            Order::Reboot(_) => "reboot",
+            Order::Console(_) => "console",
+        };
+        let outcome = cloud(name, call).await;
         // One wait for the whole batch keeps it one batch.
         let mut backoff = site.vms.lock().orders.get(&ids[0]).map(|pending| pending.backoff).unwrap_or_default();
         backoff.fail(Timestamp::now(), Pace::millis(1_000, 120_000));

@@ -12,19 +12,25 @@ use crate::{
     launch::{self, Launch},
     machine, pool,
     runtime::{Change, Entry, Key, Next, Queue, Result, Store, Stored, entry_meta},
+    telemetry::{METRICS, Reported},
     vms,
 };
 
 pub fn connect(cx: &Arc<Context>) {
-    fn listen<K: Stored>(cx: &Arc<Context>, store: &Store<K>, react: fn(&Context, &Change<K>)) {
+    fn listen<K: Reported>(cx: &Arc<Context>, store: &Store<K>, react: fn(&Context, &Change<K>)) {
         let cx = cx.clone();
-        store.on_change(move |change| react(&cx, change));
+        store.on_change(move |change| {
+            METRICS.count_stalls(change);
+            cx.events.notice(change);
+            react(&cx, change);
+        });
     }
     listen(cx, &cx.clusters, cluster_changed);
     listen(cx, &cx.deployments, deployment_changed);
     listen(cx, &cx.sets, set_changed);
     listen(cx, &cx.machines, machine_changed);
-    listen(cx, &cx.launches, launch_changed);
+    let own = cx.clone();
+    cx.launches.on_change(move |change| launch_changed(&own, change));
 }
 
 pub fn start(cx: &Arc<Context>) {
@@ -44,6 +50,7 @@ pub fn start(cx: &Arc<Context>) {
     run(cx, &queues.vms, vms::reconcile);
     run(cx, &queues.relist, crate::relist::reconcile);
     run(cx, &queues.control_plane, crate::control_plane::reconcile);
+    run(cx, &queues.capacity, pool::capacity::reconcile);
 
     wake_all(&queues.cluster, cx.clusters.keys());
     wake_all(&queues.launch, cx.clusters.keys());
@@ -51,6 +58,7 @@ pub fn start(cx: &Arc<Context>) {
     wake_all(&queues.machine, cx.machines.keys());
     wake_all(&queues.set, cx.sets.keys());
     wake_all(&queues.deployment, cx.deployments.keys());
+    wake_all(&queues.capacity, [cx.deployments.keys(), cx.sets.keys()].concat());
 }
 
 fn wake_all(queue: &Arc<Queue>, keys: Vec<Key>) {
@@ -70,6 +78,7 @@ pub fn wake_pools(cx: &Context, cluster: &Key) {
     let members = group::cluster(cluster);
     wake_all(&cx.queues.set, cx.sets.keys_in(&members));
     wake_all(&cx.queues.deployment, cx.deployments.keys_in(&members));
+    wake_all(&cx.queues.capacity, [cx.deployments.keys_in(&members), cx.sets.keys_in(&members)].concat());
 }
 
 pub fn wake_control_plane(cx: &Context, cluster: &Key) {
@@ -115,6 +124,11 @@ fn set_changed(cx: &Context, change: &Change<MachineSet>) {
 }
 
 fn pool_changed<K: Stored>(cx: &Context, change: &Change<K>, cluster_name: fn(&K) -> &String) {
+    if change.states().any(|pool| pool::capacity::is_autoscaled(pool.meta()))
+        && change.alters(|pool| (pool.meta().generation, pool.meta().annotations.clone()))
+    {
+        cx.queues.capacity.wake(&change.key);
+    }
     let ((None, Some(entry)) | (Some(entry), None)) = (&change.before, &change.after) else { return };
     let meta = entry_meta(entry);
     cx.pools.lock().remove(meta.uid.as_deref().unwrap_or_default());
@@ -124,6 +138,7 @@ fn pool_changed<K: Stored>(cx: &Context, change: &Change<K>, cluster_name: fn(&K
 }
 
 fn machine_changed(cx: &Context, change: &Change<Machine>) {
+    METRICS.count_machine(change);
     cx.queues.machine.wake(&change.key);
     for set in entries(change).filter_map(|entry| owner(entry_meta(entry))) {
         match cx.sets.get(&set).and_then(|set| owner(&set.metadata)) {

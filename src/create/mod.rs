@@ -57,6 +57,7 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
     if provider == (ProviderChoice::Local {}) {
         prepare_local(&blueprint).await?;
     }
+    local_host::set_egress(&options.egress)?;
     let keeps_cloud_state_here = provider.is_cloud() && elsewhere.is_none();
     let home = drover_embedded::home()?.display().to_string();
     if keeps_cloud_state_here {
@@ -92,7 +93,8 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
     let waited = wait(&name, &submitted, options.timeout).await;
     if keeps_cloud_state_here {
         eprintln!(
-            "The cluster's state and keys are in {home}. Without that directory, drover can neither manage nor delete it."
+            "The cluster's state and keys are in {home}. Without that directory, drover can neither manage nor delete it.\n\
+             Hand it to a lasting management cluster, or to itself, with `drover init` there and `drover move --to-kubeconfig FILE`."
         );
     }
     waited?;

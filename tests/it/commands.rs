@@ -126,6 +126,11 @@ fn the_samples_and_what_dry_run_prints_are_accepted() {
         run(world.command("apply --dry-run=server -f").arg(&sample), "").ok();
         run(world.home.command("create cluster --dry-run -f").arg(&sample), "").ok();
     }
+    let pages = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/docs")).unwrap();
+    let pages: String = pages.map(|page| std::fs::read_to_string(page.unwrap().path()).unwrap()).collect();
+    let blocks: Vec<_> = pages.split("```yaml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    assert!(blocks.len() > 2);
+    blocks.iter().for_each(|manifest| drop(run(&mut world.command("apply --dry-run=server -f -"), manifest).ok()));
 }
 
 #[test]

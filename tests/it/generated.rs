@@ -24,7 +24,7 @@ fn the_crds_match_the_types() {
         let plural = crd["spec"]["names"]["plural"].as_str().unwrap();
         let yaml = serde_saphyr::to_string(&crd).unwrap();
         assert_eq!(serde_saphyr::from_str::<serde_json::Value>(&yaml).unwrap(), crd);
-        check(&format!("config/crds/{plural}.yaml"), &format!("# Generated from api/ by `make generate`.\n{yaml}"));
+        check(&format!("config/api/{plural}.yaml"), &format!("# Generated from api/ by `make generate`.\n{yaml}"));
     }
 }
 

@@ -166,6 +166,29 @@ fn real_workers_are_recreated_and_updated_in_place_while_a_budget_holds() {
     home.drover("delete cluster demo --yes").ok();
 }
 
+/// In a network namespace with no route out, where an address for documentation stands for the world.
+#[test]
+#[ignore = "slow; make test-long"]
+fn nodes_have_a_way_out_only_with_egress() {
+    let (_turn, home) = (take_turn(), Home::new());
+    let cache = drover_embedded::fetch::Cache::open().unwrap();
+    drop(crate::providers::start_local(&Home::new()));
+    block_on(drover_provider_local::dist::ensure(&cache, drover_api::Version::DEFAULT)).unwrap();
+    let script = r#"
+        ip link set lo up; ip address add 192.0.2.1/32 dev lo
+        mkdir site; echo outside >site/index.html; python3 -m http.server --directory site 80 >&2 & server=$!
+        trap 'kill $server; "$0" delete cluster demo --yes; "$0" stop' EXIT
+        "$0" create cluster demo --worker-machine-count 0 --egress >&2
+        fetch() { runc --root home/local/runc exec "$(ls home/local/nodes)" curl --silent --max-time 3 192.0.2.1 || echo none; }
+        fetch; "$0" start --egress=false; sleep 3; fetch"#;
+    let mut isolated = home.program(if rustix::process::geteuid().is_root() { "env" } else { "sudo" });
+    let places =
+        [("DROVER_HOME", home.path("home")), ("KUBECONFIG", home.path("kubeconfig")), ("DROVER_CACHE", cache.root)];
+    isolated.args(places.map(|(name, path)| format!("{name}={}", path.display())));
+    isolated.args(["unshare", "--net", "bash", "-ec", script, env!("CARGO_BIN_EXE_drover")]);
+    assert_eq!(run(&mut isolated, "").ok(), "outside\nnone\n");
+}
+
 #[test]
 fn a_missing_prerequisite_is_named_with_its_cure() {
     let home = Home::new();

@@ -36,8 +36,8 @@ fn separate_runs_reboot_first_and_recreate_only_if_that_did_not_help() {
     assert!(world.list("machines").iter().all(|machine| machine["spec"]["repair"].is_null()));
 
     // Under the CronJob's own role, and several at once.
-    world.kubectl("create namespace drover-system").ok();
-    run(&mut world.command("apply -f -"), include_str!("../../config/repairer.yaml")).ok();
+
+    run(&mut world.command("apply -f -"), include_str!("../../config/manager/repairer.yaml")).ok();
     let account = world.as_account("drover-repairer");
     let repair = || run(world.home.program(env!("CARGO_BIN_EXE_drover-repairer")).env("KUBECONFIG", &account), "").ok();
     std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(repair))));
@@ -130,7 +130,7 @@ fn a_protected_cluster_outlives_kubectl_and_its_namespace() {
     assert_says(&world.kubectl("delete -n shop cluster demo").failed(1), &["deletionProtection", "drover delete"]);
 
     world.kubectl("delete namespace shop --wait=false").ok();
-    let deleted = || world.kubectl("get -n shop md/pool -o jsonpath={.metadata.deletionTimestamp}").stdout;
+    let deleted = || world.kubectl("get -n shop machines -o jsonpath={..deletionTimestamp}").stdout;
     until("the namespace is being emptied", deleted, |time| !time.is_empty());
     std::thread::sleep(Duration::from_secs(3));
     assert_eq!(world.running().len(), 2);

@@ -209,7 +209,7 @@ impl Executor<'_> {
         }
         let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
         Secrets::of(self.cx, self.cluster).hold_borrowed(true).await?;
-        let infrastructure = cloud(provider.ensure_infrastructure(&cluster)).await?;
+        let infrastructure = cloud("ensure_infrastructure", provider.ensure_infrastructure(&cluster)).await?;
         let url = infrastructure.endpoint.as_ref().map(|endpoint| format!("https://{}", endpoint.for_clients));
         *self.site.infrastructure.lock() = Some(Arc::new(infrastructure));
         // This needs no link, so it also mends a kubeconfig that expired while no manager ran.
@@ -224,7 +224,7 @@ impl Executor<'_> {
 
     async fn set_api_servers(&self, ids: Vec<String>) -> Result<()> {
         let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
-        cloud(provider.set_api_servers(&cluster, &ids)).await?;
+        cloud("set_api_servers", provider.set_api_servers(&cluster, &ids)).await?;
         self.site.cluster.lock().api_servers = Some(ids);
         Ok(())
     }
@@ -237,10 +237,24 @@ impl Executor<'_> {
         let addons = manifests.digest(&record.id);
         if addons != record.addons {
             manifests.apply(&workload.client).await?;
-            self.record(&ClusterRecord { addons, ..record }).await?;
+        }
+        let hosts_manager = self.is_stored_in(&workload.client).await?;
+        let now = ClusterRecord { addons, hosts_manager, ..record.clone() };
+        if now != record {
+            self.record(&now).await?;
         }
         self.site.cluster.lock().is_furnished = true;
         Ok(())
+    }
+
+    /// Deleting such a cluster would end its manager halfway. An `existing` one keeps its control plane.
+    async fn is_stored_in(&self, workload: &kube::Client) -> Result<bool> {
+        if self.cluster.spec.existing.is_some() {
+            return Ok(false);
+        }
+        let clusters = kube::Api::<Cluster>::namespaced(workload.clone(), self.site.key.namespace());
+        let found = crate::runtime::api_opt(clusters.get_metadata(self.site.key.name())).await?;
+        Ok(found.is_some_and(|found| found.metadata.uid == self.cluster.metadata.uid))
     }
 
     async fn clear(&self) -> Result<Next> {
@@ -323,7 +337,7 @@ impl Executor<'_> {
             }
             provider.delete_infrastructure(&cluster).await
         };
-        match cloud(clear).await {
+        match cloud("dismantle", clear).await {
             // Credentials that never worked made nothing.
             Err(error)
                 if !self.cluster.record().provisioned

@@ -63,7 +63,11 @@ pub fn plan(seen: &Observed) -> Step {
         };
     }
     if cluster.metadata.deletion_timestamp.is_some() && !view.deleting {
-        let why = "it has been deleted, but has deletionProtection, and keeps running; unset that to let it go";
+        let why = if cluster.spec.deletion_protection {
+            "it has been deleted, but has deletionProtection, and keeps running; unset that to let it go"
+        } else {
+            "it has been deleted, but hosts its own manager, and keeps running; take it elsewhere with `drover backup` and `restore`"
+        };
         return Step::Report(Verdict::stalled("DeletionProtected", why).with_ready(seen.reach == Some(Ok(()))));
     }
     if view.deleting {

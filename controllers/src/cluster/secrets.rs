@@ -110,10 +110,10 @@ impl<'a> Secrets<'a> {
     /// Keeps the Secrets that the Cluster names until its last VM and Node have been removed with them. Lets go of
     /// those that it names no longer, or of all.
     pub async fn hold_borrowed(&self, hold: bool) -> Result<()> {
-        let mark = format!("{}/used-by-{}", drover_api::GROUP, self.id);
+        let mark = keys::used_by(&self.id);
         let kubeconfig = self.cluster.spec.existing.as_ref().map(|existing| &existing.kubeconfig_secret_ref.name);
         // Deleting the namespace would take the keys of a cluster that must outlive it.
-        let protected = if self.cluster.spec.deletion_protection { self.own_names() } else { Vec::new() };
+        let protected = if self.cluster.is_protected() { self.own_names() } else { Vec::new() };
         let wanted: Vec<_> =
             kubeconfig.into_iter().chain(self.credentials_name()).chain(&protected).filter(|_| hold).collect();
         let mut secrets = api(self.api.list_metadata(&ListParams::default().labels(&mark))).await?.items;

@@ -177,7 +177,9 @@ async fn confirm_gone(
     suspects.retain(|name| !is_foreign(name));
     if !suspects.is_empty() {
         let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
-        for vm in cloud(provider.list(&cluster, None)).await?.iter().filter(|vm| vm.state != VmState::Terminated) {
+        for vm in
+            cloud("list", provider.list(&cluster, None)).await?.iter().filter(|vm| vm.state != VmState::Terminated)
+        {
             suspects.remove(member_name(&vm.provider_id));
         }
     }

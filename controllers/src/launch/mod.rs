@@ -260,7 +260,7 @@ impl Launcher<'_> {
             let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
             if !unsent {
                 // A cloud may forget an idempotency key, but not a tag.
-                let found = cloud(provider.list(&cluster, Some(&request.id))).await?;
+                let found = cloud("list", provider.list(&cluster, Some(&request.id))).await?;
                 let settled = now
                     > self.progress(launch, |progress| *progress.in_doubt_since.get_or_insert(now))
                         + provider.listing_lag();
@@ -270,7 +270,7 @@ impl Launcher<'_> {
                 listed_by_now = settled;
             }
             self.progress(launch, |progress| progress.unsent = false);
-            let answer = cloud(provider.launch(&cluster, request)).await;
+            let answer = cloud("launch", provider.launch(&cluster, request)).await;
             if answer.as_ref().err().is_none_or(|error| error.code == drover_api::ErrorCode::Unavailable) {
                 self.progress(launch, |progress| progress.in_doubt_since = Some(Timestamp::now()));
             }

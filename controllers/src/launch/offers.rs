@@ -42,7 +42,7 @@ pub async fn pinned(
             return Ok(known.clone());
         }
         let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
-        let offer = cloud(provider.offer(&cluster, key.0.as_deref(), key.1.as_ref())).await?;
+        let offer = cloud("offer", provider.offer(&cluster, key.0.as_deref(), key.1.as_ref())).await?;
         site.offers.lock().insert(key, offer.clone());
         Ok::<_, drover_provider::Error>(offer)
     };

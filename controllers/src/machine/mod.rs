@@ -47,8 +47,7 @@ async fn step(cx: &Context, key: &Key) -> Result<Next> {
         let Some(machine) = cx.machines.get(key) else { return Ok(Next::default()) };
         let cluster = cx.cluster(&Key::beside(&machine.metadata, &machine.spec.cluster_name));
         let site = cluster.as_ref().map(|(_, site)| site.as_ref());
-        if let Some((_, site)) =
-            cluster.as_ref().filter(|(cluster, _)| cluster.spec.deletion_protection && machine.is_deleting())
+        if let Some((_, site)) = cluster.as_ref().filter(|(cluster, _)| machine.is_deleting() && cluster.is_protected())
         {
             site.look_at_namespace(cx).await?;
         }
@@ -148,7 +147,7 @@ async fn act(
         }
         Action::Record(record) => return store(cx, machine, &record).await,
         Action::ProvideThenRecord(version, record) => {
-            cloud(Cloud::of(cx, &cluster()?.0, &cluster()?.1).await?.provider.provide(version)).await?;
+            cloud("provide", Cloud::of(cx, &cluster()?.0, &cluster()?.1).await?.provider.provide(version)).await?;
             return store(cx, machine, &record).await;
         }
         Action::EndTask(pod, record) => {

@@ -299,7 +299,14 @@ fn node_patch(machine: &Machine, record: &MachineRecord, node: &Node) -> Option<
     wanted.taints.retain(|taint| {
         !taint.evicts() || record.applied.evicting_taints().any(|applied| applied == taint.to_string())
     });
-    node.patch_for(&wanted).or_else(|| {
+    let owner = [(keys::NODE_MACHINE, &machine.metadata.name), (keys::NODE_NAMESPACE, &machine.metadata.namespace)];
+    let mut patch = node.patch_for(&wanted);
+    for (key, value) in
+        owner.into_iter().filter(|(key, value)| keys::annotation(&node.metadata, key) != value.as_deref())
+    {
+        patch.get_or_insert_default()["metadata"]["annotations"][key] = json!(value);
+    }
+    patch.or_else(|| {
         let stays_cordoned = node.cordon()?.was_cordoned && node.is_cordoned;
         Some(json!({"metadata": {"annotations": {keys::DRAIN: null}}, "spec": {"unschedulable": stays_cordoned.then_some(true)}}))
     })

@@ -69,6 +69,7 @@ pub fn status(seen: &Observed, mut report: Report) -> MachineStatus {
             requested_by,
             now,
         )),
+        failure_message: (report.phase == Phase::Failed).then(|| report.verdict.message.clone()),
         applied: seen.record.as_ref().map(drover_api::MachineRecord::mirror),
         in_progress: update
             .filter(|update| update.failure.is_none() && !matches!(update.purpose, drover_api::Purpose::Repair { .. }))

@@ -48,7 +48,8 @@ pub fn healthy() -> Case {
 }
 
 fn node(is_ready: bool) -> NodeView {
-    NodeView::Present(Arc::new(Node { is_ready, ..Node::default() }))
+    let metadata = serde_json::from_value(json!({"annotations": {keys::NODE_MACHINE: "m"}})).unwrap();
+    NodeView::Present(Arc::new(Node { is_ready, metadata, ..Node::default() }))
 }
 
 impl Case {

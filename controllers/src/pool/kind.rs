@@ -1,12 +1,13 @@
 //! What sets and deployments have in common as objects.
 
-use drover_api::{MachineDeployment, MachineSet, PoolSpec, PoolStatus, keys};
-use kube::ResourceExt;
+use drover_api::{Machine, MachineDeployment, MachineSet, PoolSpec, PoolStatus, keys};
+use kube::{Api, ResourceExt, api::ListParams, core::ObjectMeta};
 use serde_json::{Value, json};
 
 use crate::{
     context::Context,
-    runtime::{Store, Stored, finalizers},
+    runtime::{Error, Key, Result, Store, Stored, api, finalizers},
+    wiring,
 };
 
 pub trait PoolKind: Stored {
@@ -17,9 +18,26 @@ pub trait PoolKind: Stored {
     fn pool_status(&self) -> Option<&PoolStatus>;
     fn store(cx: &Context) -> &Store<Self>;
 
+    /// Fails until the stores have all its Machines and their sets. After a move, the watches of the kinds race.
+    async fn await_machines(&self, cx: &Context) -> Result<()> {
+        let machines = Api::<Machine>::namespaced(cx.client.clone(), &self.namespace().unwrap_or_default());
+        let own = ListParams::default().labels(&format!("{}={}", Self::LABEL_KEY, self.name_any()));
+        let is_known = |meta: &ObjectMeta| {
+            cx.machines.entry(&Key::of(meta)).is_some()
+                && wiring::owner(meta).is_none_or(|set| cx.sets.entry(&set).is_some())
+        };
+        let live = api(machines.list_metadata(&own)).await?;
+        match live.iter().find(|machine| machine.metadata.deletion_timestamp.is_none() && !is_known(&machine.metadata))
+        {
+            Some(unseen) => {
+                Err(Error::Unanswered(format!("the watch has not told of Machine {} yet", unseen.name_any())))
+            }
+            None => Ok(()),
+        }
+    }
+
     /// The merge patch that adds the finalizer and fills in what the user left out, if anything is missing.
     fn completion(&self, last_count: impl FnOnce() -> Option<u32>) -> Option<Value> {
-        const AUTOSCALER_MINIMUM: &str = "cluster.drover.dev/cluster-api-autoscaler-node-group-min-size";
         let (meta, pool) = (self.meta(), self.pool());
         let has_selector = pool.selector.as_ref().is_some_and(|selector| !selector.match_labels.is_empty());
         let labelled = keys::label(meta, keys::CLUSTER_LABEL) == Some(&pool.cluster_name);
@@ -31,7 +49,7 @@ pub trait PoolKind: Stored {
         let labels = json!({keys::CLUSTER_LABEL: pool.cluster_name});
         let mut patch = json!({"metadata": {"finalizers": finalizers(meta, keys::FINALIZER, true), "labels": labels}});
         if pool.replicas.is_none() {
-            let minimum = || keys::annotation(meta, AUTOSCALER_MINIMUM)?.parse().ok();
+            let minimum = || keys::annotation(meta, keys::AUTOSCALER_MINIMUM)?.parse().ok();
             patch["spec"]["replicas"] = json!(last_count().or_else(minimum).unwrap_or(1));
         }
         if !has_selector {

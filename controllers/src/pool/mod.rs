@@ -7,6 +7,7 @@
 //! objects ─▶ course (which revision, how fast) ─▶ plan (which Machines) ─▶ run (the writes) ─▶ status
 //! ```
 
+pub mod capacity;
 mod course;
 mod kind;
 mod member;

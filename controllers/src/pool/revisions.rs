@@ -26,7 +26,7 @@ pub fn annotations(deployment: &MachineDeployment, sets: &[Arc<MachineSet>], rec
     });
     let own = sets.iter().find(|set| set.is_revision_of(deployment, record.restart_after.unwrap_or(Timestamp::MIN)));
     let pins = own.into_iter().chain(heir_to).find_map(|set| keys::annotation(set.meta(), keys::IMAGES));
-    json!({keys::IMAGES: pins, keys::REVISION: number.to_string(), keys::RECORD: to_json(record).to_string(), keys::CHANGE_CAUSE: cause, keys::REQUESTED_BY: editor})
+    json!({keys::IMAGES: pins, keys::REVISION: number.to_string(), keys::AUTOSCALER_REVISION: number.to_string(), keys::RECORD: to_json(record).to_string(), keys::CHANGE_CAUSE: cause, keys::REQUESTED_BY: editor})
 }
 
 pub fn new_set(deployment: &MachineDeployment, annotations: &Value, now: Timestamp) -> MachineSet {
@@ -34,6 +34,7 @@ pub fn new_set(deployment: &MachineDeployment, annotations: &Value, now: Timesta
     let labels = [
         (keys::CLUSTER_LABEL.into(), pool.cluster_name.clone()),
         (keys::DEPLOYMENT_LABEL.into(), deployment.name_any()),
+        (keys::AUTOSCALER_DEPLOYMENT_LABEL.into(), deployment.name_any()),
     ];
     let annotations = annotations
         .as_object()

@@ -86,6 +86,19 @@ impl<'a, P: PoolKind> Pool<'a, P> {
         if matches!(link, Link::Connecting) && cluster.as_ref().is_some_and(|cluster| cluster.record().initialized) {
             return Ok(None);
         }
+        let is_first_look = !cx.pools.lock().contains_key(object.meta().uid.as_deref().unwrap_or_default());
+        if is_first_look && object.pool_status().is_some_and(|status| status.replicas as usize > machines.len()) {
+            object.await_machines(cx).await?;
+            // What was gathered above may be older than the stores are now.
+            cx.pools.lock().entry(object.uid().unwrap_or_default()).or_default();
+            let queue = if sets.iter().any(|set| set.meta().uid == object.meta().uid) {
+                &cx.queues.set
+            } else {
+                &cx.queues.deployment
+            };
+            queue.wake(&Key::of(object.meta()));
+            return Ok(None);
+        }
         Ok(Some(Self { cx, object, site, cluster, link, sets, machines, now, began }))
     }
 

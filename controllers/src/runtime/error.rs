@@ -62,9 +62,15 @@ pub async fn api_opt<T>(call: impl Future<Output = kube::Result<T>>) -> Result<O
 }
 
 /// Calls a provider.
-pub async fn cloud<T>(call: impl Future<Output = drover_provider::Result<T>>) -> drover_provider::Result<T> {
+pub async fn cloud<T>(
+    name: &str,
+    call: impl Future<Output = drover_provider::Result<T>>,
+) -> drover_provider::Result<T> {
     const DEADLINE: Duration = Duration::from_secs(180);
     super::fence::check().map_err(drover_provider::Error::unavailable)?;
     let late = |_| drover_provider::Error::unavailable(format!("the provider gave no answer in {DEADLINE:?}"));
-    tokio::time::timeout(DEADLINE, call).await.map_err(late)?
+    let began = std::time::Instant::now();
+    let answer = tokio::time::timeout(DEADLINE, call).await.map_err(late).flatten();
+    crate::telemetry::METRICS.cloud_call(name, answer.as_ref().err().map(|error| error.code), began.elapsed());
+    answer
 }

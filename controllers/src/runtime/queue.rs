@@ -89,6 +89,7 @@ impl Queue {
                     if error.is_stale() {
                         tracing::debug!(parent: &span, %error, "planning again from a newer view");
                     } else {
+                        crate::telemetry::METRICS.reconcile_errors.with_label_values(&[self.name]).inc();
                         tracing::warn!(parent: &span, %error, "will try again");
                     }
                     backoff.fail(Timestamp::now(), RETRY);

@@ -2,7 +2,7 @@
 
 use aws_sdk_ec2::types::{ArchitectureType, Filter, InstanceType};
 use drover_api::{ErrorCode, Image};
-use drover_provider::{Architecture, Error, Offer, Result};
+use drover_provider::{Architecture, Error, Offer, Result, Size};
 
 use crate::{Scope, network::filter};
 
@@ -20,7 +20,14 @@ impl Scope<'_> {
             .processor_info()
             .is_some_and(|processor| processor.supported_architectures().contains(&ArchitectureType::Arm64));
         let architecture = if is_arm { Architecture::Arm64 } else { Architecture::Amd64 };
-        Ok(Offer { vm_type: vm_type.into(), architecture, image_id: self.resolve(image, architecture).await? })
+        let gpus =
+            info.gpu_info().into_iter().flat_map(|all| all.gpus()).filter(|gpu| gpu.manufacturer() == Some("NVIDIA"));
+        let size = Size {
+            cpus: info.v_cpu_info().and_then(|cpus| cpus.default_v_cpus).unwrap_or_default().into(),
+            memory_mib: info.memory_info().and_then(|memory| memory.size_in_mib).unwrap_or_default(),
+            gpus: gpus.filter_map(|gpu| gpu.count).map(i64::from).sum(),
+        };
+        Ok(Offer { size, vm_type: vm_type.into(), architecture, image_id: self.resolve(image, architecture).await? })
     }
 
     async fn resolve(&self, image: Option<&Image>, architecture: Architecture) -> Result<String> {

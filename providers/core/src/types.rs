@@ -145,6 +145,15 @@ pub struct Offer {
     pub architecture: Architecture,
     /// An image for that architecture.
     pub image_id: String,
+    pub size: Size,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Size {
+    pub cpus: i64,
+    pub memory_mib: i64,
+    /// NVIDIA's.
+    pub gpus: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

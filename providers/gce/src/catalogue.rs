@@ -34,7 +34,17 @@ impl Scope<'_> {
                 } else {
                     Architecture::Amd64
                 };
+                let gpus = found
+                    .accelerators
+                    .iter()
+                    .filter(|gpu| gpu.guest_accelerator_type.as_ref().is_some_and(|kind| kind.starts_with("nvidia")));
+                let size = drover_provider::Size {
+                    cpus: found.guest_cpus.unwrap_or_default().into(),
+                    memory_mib: found.memory_mb.unwrap_or_default().into(),
+                    gpus: gpus.filter_map(|gpu| gpu.guest_accelerator_count).map(i64::from).sum(),
+                };
                 return Ok(Offer {
+                    size,
                     vm_type: vm_type.into(),
                     architecture,
                     image_id: self.resolve(image, architecture).await?,

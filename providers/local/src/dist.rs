@@ -45,7 +45,7 @@ pub async fn ensure(cache: &Cache, version: Version) -> Result<()> {
     let (images, root) = (Images::in_cache(&cache.root), root::path(&cache.root));
 
     let shell = images.layer(busybox(&root)?)?;
-    images.image(BUSYBOX, &[&shell], &["sh"])?;
+    images.image(BUSYBOX, &[&shell], &[])?;
     // Each kubeadm asks for its own tag.
     for tag in ["3.10", "3.10.1", "3.10.2"] {
         images.image(&format!("{REPOSITORY}/pause:{tag}"), &[&shell], &["/pause"])?;

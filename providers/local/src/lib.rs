@@ -10,6 +10,7 @@
 mod client;
 pub mod dist;
 pub mod host;
+pub mod load;
 pub mod oci;
 mod profile;
 pub mod root;

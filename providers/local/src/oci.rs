@@ -85,18 +85,24 @@ impl Images {
         self.blob("layer.v1.tar", &layer.0.into_inner()?)
     }
 
-    pub fn image(&self, name: &str, layers: &[&Value], command: &[&str]) -> Result<()> {
+    /// Without an entrypoint, it runs a shell.
+    pub fn image(&self, name: &str, layers: &[&Value], entrypoint: &[&str]) -> Result<()> {
         // Layers are not compressed, so their digests are their diff ids too.
         let diff_ids: Vec<_> = layers.iter().map(|layer| &layer["digest"]).collect();
         let config = json!({
             "architecture": architecture()?,
             "os": "linux",
-            "config": {"Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin"], "Cmd": command},
+            "config": {"Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin"], "Entrypoint": entrypoint, "Cmd": entrypoint.is_empty().then_some(["sh"])},
             "rootfs": {"type": "layers", "diff_ids": diff_ids},
         });
-        let config = self.blob("config.v1+json", config.to_string().as_bytes())?;
+        self.name(name, &self.manifest(config.to_string().as_bytes(), layers)?)
+    }
+
+    /// Returns the manifest's descriptor.
+    pub fn manifest(&self, config: &[u8], layers: &[&Value]) -> Result<Value> {
+        let config = self.blob("config.v1+json", config)?;
         let manifest = json!({"schemaVersion": 2, "mediaType": media_type("manifest.v1+json"), "config": config, "layers": layers});
-        self.name(name, &self.blob("manifest.v1+json", manifest.to_string().as_bytes())?)
+        self.blob("manifest.v1+json", manifest.to_string().as_bytes())
     }
 
     pub fn name(&self, name: &str, manifest: &Value) -> Result<()> {

@@ -17,8 +17,9 @@ pub fn etcd_tag(cache: &Cache) -> String {
 }
 
 pub fn boot(network: &Network, cache: &Cache) -> BootProfile {
-    // kubeadm looks at the Corefile even when DNS is not its own.
-    let upgrade = json!({"apply": {"ignorePreflightErrors": ["CoreDNSUnsupportedPlugins", "CoreDNSMigration"]}});
+    // kubeadm looks at the Corefile even when DNS is not its own. Its trial Job gets 15 seconds, which a busy host may not keep.
+    let upgrade =
+        json!({"apply": {"ignorePreflightErrors": ["CoreDNSUnsupportedPlugins", "CoreDNSMigration", "CreateJob"]}});
     let kubeadm = [
         ("UpgradeConfiguration", upgrade),
         (

@@ -243,7 +243,12 @@ impl Provider for Cloud {
         let name = name.unwrap_or_else(|| "stock".into());
         self.call("offer", |state| {
             let image_id = id.or_else(|| state.faults.images.get(&name).cloned()).unwrap_or(name);
-            Ok(Offer { vm_type: vm_type.unwrap_or("standard").into(), architecture: Architecture::Amd64, image_id })
+            Ok(Offer {
+                size: crate::kubelet::SIZE,
+                vm_type: vm_type.unwrap_or("standard").into(),
+                architecture: Architecture::Amd64,
+                image_id,
+            })
         })
     }
 

@@ -23,6 +23,8 @@ use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
 
 use crate::cloud::{Cloud, Health, SimVm};
 
+/// Of every type.
+pub const SIZE: drover_provider::Size = drover_provider::Size { cpus: 4, memory_mib: 16 << 10, gpus: 0 };
 const CONNECTIONS: usize = 16;
 const RETRY: Duration = Duration::from_secs(1);
 const HEARTBEAT: Duration = Duration::from_secs(15);
@@ -182,8 +184,7 @@ fn node(vm: &SimVm) -> Value {
     }
     let (ready, reason) = if vm.is_serving() { ("True", "KubeletReady") } else { ("Unknown", "NodeStatusUnknown") };
     let now = api_time(Timestamp::now());
-    let capacity =
-        json!({"cpu": "4", "memory": "16Gi", "pods": "110", "ephemeral-storage": format!("{}Gi", vm.disk_gib)});
+    let capacity = json!({"cpu": SIZE.cpus.to_string(), "memory": format!("{}Mi", SIZE.memory_mib), "pods": "110", "ephemeral-storage": format!("{}Gi", vm.disk_gib)});
     let address = Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + vm.number);
     json!({
         "metadata": {"name": vm.id, "labels": labels},

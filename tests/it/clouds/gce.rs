@@ -226,7 +226,7 @@ fn given() -> BTreeMap<String, Value> {
         let architecture = if vm_type == Gce::TYPES[2] { "ARM64" } else { "X86_64" };
         given.insert(
             format!("projects/demo-project/zones/{zone}/machineTypes/{vm_type}"),
-            json!({"architecture": architecture}),
+            json!({"architecture": architecture, "guestCpus": 2, "memoryMb": 8192}),
         );
     }
     for architecture in ["amd64", "arm64"] {

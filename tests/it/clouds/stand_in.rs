@@ -127,7 +127,9 @@ impl<C: StandIn> Rig<C> {
     pub fn new() -> Self {
         let (home, wire) = (Home::new(), Tripwire::default());
         home.drover("start --no-manager").ok();
-        wire.guard_api_server(&home, "wired");
+        home.kube().grant_manager();
+        home.kube().as_account("drover-manager");
+        home.write("wired", wire.kubeconfig(&Kube::open(&home, "kubeconfig.drover-manager")));
         let mut rig = Self {
             manager: None,
             cloud: C::start(&home, wire.clone()),

@@ -21,6 +21,11 @@ impl Kube {
         Self { kubeconfig, client, cache: home.path("kube-cache") }
     }
 
+    pub fn grant_manager(&self) {
+        self.kubectl("create namespace drover-system").ok();
+        run(&mut self.command("create -f -"), include_str!("../../../config/manager/rbac.yaml")).ok();
+    }
+
     /// A kubeconfig that has only the rights of one of drover's service accounts.
     pub fn as_account(&self, account: &str) -> PathBuf {
         let (mut config, path) =
@@ -28,7 +33,7 @@ impl Kube {
         for user in config.auth_infos.iter_mut().filter_map(|named| named.auth_info.as_mut()) {
             user.impersonate = Some(format!("system:serviceaccount:drover-system:{account}"));
         }
-        std::fs::write(&path, serde_json::to_string(&config).unwrap()).unwrap();
+        drover_embedded::files::write_json(&path, &config).unwrap();
         path
     }
 

@@ -8,7 +8,7 @@ use std::sync::{
 use axum::{body::Body, extract::Request, http::Method};
 use serde_json::json;
 
-use super::{Home, RUNTIME, block_on};
+use super::{Kube, RUNTIME, block_on};
 
 /// Counts the moments before and after each write, and never returns from the chosen one or any later.
 #[derive(Clone)]
@@ -35,9 +35,9 @@ impl Tripwire {
         }
     }
 
-    /// Serves the API server of `home` through the wire, and writes a kubeconfig for that to `file`.
-    pub fn guard_api_server(&self, home: &Home, file: &str) {
-        let (wire, client) = (self.clone(), home.kube().client);
+    /// Serves an API server through the wire, and returns a kubeconfig for that.
+    pub fn kubeconfig(&self, kube: &Kube) -> String {
+        let (wire, client) = (self.clone(), kube.client.clone());
         let forward = async move |request: Request| {
             let (mut head, body) = request.into_parts();
             head.headers.remove("host");
@@ -52,7 +52,7 @@ impl Tripwire {
         };
         let server = serve(axum::Router::new().fallback(forward));
         let contexts = json!([{"name": "wire", "context": {"cluster": "wire"}}]);
-        home.write(file, json!({"current-context": "wire", "contexts": contexts, "clusters": [{"name": "wire", "cluster": {"server": server}}]}).to_string());
+        json!({"current-context": "wire", "contexts": contexts, "clusters": [{"name": "wire", "cluster": {"server": server}}]}).to_string()
     }
 }
 

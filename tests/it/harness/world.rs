@@ -36,18 +36,24 @@ impl World {
     pub fn without_manager() -> Self {
         let home = Home::new();
         home.drover("start --no-manager").ok();
+        let kube = home.kube();
+        kube.grant_manager();
         let address = format!("127.0.0.1:{}", drover_embedded::process::free_port().unwrap());
         let sim = home.spawn(&mut home.command(&format!("sim --kubeconfig kubeconfig --listen {address}")), "sim.log");
         until("sim listens", || std::net::TcpStream::connect(&address), Result::is_ok).unwrap();
-        Self { manager: None, _sim: sim, sim_url: format!("http://{address}"), kube: home.kube(), home }
+        Self { manager: None, _sim: sim, sim_url: format!("http://{address}"), kube, home }
     }
 
     /// Kills the manager, if it runs, and starts another.
     pub fn restart_manager(&mut self) {
         self.manager = None;
-        self.manager = Some(
-            self.home.spawn(&mut self.home.command(&format!("manager --sim-endpoint {}", self.sim_url)), "manager.log"),
-        );
+        self.manager = Some(self.spawn_manager(""));
+    }
+
+    /// It has only the rights that an installed manager has.
+    pub fn spawn_manager(&self, flags: &str) -> Process {
+        let mut manager = self.home.command(&format!("manager --sim-endpoint {} {flags}", self.sim_url));
+        self.home.spawn(manager.env("KUBECONFIG", self.as_account("drover-manager")), "manager.log")
     }
 
     pub fn add_cluster(&self, namespace: &str, name: &str) {

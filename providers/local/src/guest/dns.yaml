@@ -25,6 +25,7 @@ data:
         kubernetes cluster.local in-addr.arpa {
             pods insecure
         }
+        forward . /etc/resolv.conf
         reload
     }
 ---

@@ -78,7 +78,8 @@ pub fn write(upper: &Path, sandbox: &Sandbox, user_data: &str) -> Result<()> {
         ("init", 0o755, include_str!("../guest/init.sh")),
         ("etc/hostname", 0o644, name),
         ("etc/hosts", 0o644, &format!("127.0.0.1 localhost\n{} {name}\n", sandbox.address())),
-        ("etc/resolv.conf", 0o644, ""),
+        // slirp4netns' resolver, which answers while nodes have a way out.
+        ("etc/resolv.conf", 0o644, "nameserver 10.0.2.3\n"),
         ("etc/machine-id", 0o644, &format!("{machine_id}\n")),
         ("etc/cni/net.d/10-local.conflist", 0o644, &cni.to_string()),
         ("etc/containerd/config.toml", 0o644, CONTAINERD_CONFIG),

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Places,
     balancer::{API_PORT, Balancer},
+    egress::Egress,
     fabric::Fabric,
     sandbox::{SCHEME, Sandbox},
 };
@@ -34,6 +35,7 @@ pub struct Estate {
     stored: Stored,
     fabric: Fabric,
     balancer: Option<Balancer>,
+    egress: Egress,
 }
 
 impl Estate {
@@ -44,7 +46,14 @@ impl Estate {
             Some(stored) => stored,
             None => Stored { port: free_port()?, sandboxes: Vec::new() },
         };
-        Ok(Self { places: places.clone(), fabric: Fabric::in_directory(&directory), directory, stored, balancer: None })
+        Ok(Self {
+            places: places.clone(),
+            fabric: Fabric::in_directory(&directory),
+            directory,
+            stored,
+            balancer: None,
+            egress: Egress::default(),
+        })
     }
 
     pub fn endpoint(&self) -> Endpoint {
@@ -84,6 +93,7 @@ impl Estate {
             let servers = self.in_state(VmState::Running).filter(|sandbox| sandbox.role == Role::ControlPlane);
             balancer.set_backends(servers.map(Sandbox::address));
         }
+        self.egress.converge(&self.places, &self.fabric).await?;
         if self.in_state(VmState::Terminating).next().is_some() {
             all(self.in_state(VmState::Terminating).map(|sandbox| sandbox.destroy(&self.places))).await?;
             self.edit(|vm| vm.state == VmState::Terminating, |vm| vm.state = VmState::Terminated)?;
@@ -149,7 +159,7 @@ impl Estate {
             .filter(|sandbox| sandbox.is_alive())
             .map(|sandbox| sandbox.shut_down(&self.places)))
         .await?;
-        self.balancer = None;
+        (self.balancer, self.egress) = Default::default();
         self.fabric.remove().await
     }
 
@@ -181,7 +191,9 @@ pub fn offer(vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer, Erro
         )));
     }
     let architecture = if cfg!(target_arch = "aarch64") { Architecture::Arm64 } else { Architecture::Amd64 };
-    Ok(Offer { vm_type: VM_TYPE.into(), architecture, image_id: IMAGE.into() })
+    let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as i64);
+    let size = drover_provider::Size { cpus, memory_mib: super::sandbox::MEMORY_MIB, gpus: 0 };
+    Ok(Offer { size, vm_type: VM_TYPE.into(), architecture, image_id: IMAGE.into() })
 }
 
 fn check(request: &LaunchRequest) -> Result<(), Error> {

@@ -43,10 +43,18 @@ impl Fabric {
         let script = format!(
             "ip link show br0 || ip link add br0 address 02:00:0a:4d:00:01 type bridge
              ip address replace {}/24 dev br0; ip link set br0 up; ip link set lo up
-             cd /proc/sys/net/ipv4; echo 1 >ip_forward; echo 0 >conf/all/send_redirects; echo 0 >conf/br0/send_redirects",
+             cd /proc/sys/net/ipv4; echo 1 >ip_forward; echo 0 >conf/all/send_redirects; echo 0 >conf/br0/send_redirects
+             echo 0 >icmp_ratelimit",
             Self::GATEWAY
         );
-        run_in(&self.namespace, &script).await
+        run_in(&self.namespace, &script).await?;
+        self.refuse_lookups(true).await
+    }
+
+    /// With no way out, the resolver's address is the fabric's own, so that lookups fail at once and do not time out.
+    pub async fn refuse_lookups(&self, refuse: bool) -> Result<()> {
+        let undo = if refuse { "" } else { "; ip address delete 10.0.2.3/32 dev lo" };
+        run_in(&self.namespace, &format!("ip address replace 10.0.2.3/32 dev lo{undo}")).await
     }
 
     /// Gives the sandbox whose first process is `pid` its link, and the others a route to its pods.

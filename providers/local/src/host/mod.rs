@@ -2,6 +2,7 @@
 
 mod balancer;
 mod disk;
+pub mod egress;
 mod estate;
 mod fabric;
 mod registry;

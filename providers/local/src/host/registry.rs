@@ -29,24 +29,21 @@ async fn serve(
 ) -> Response {
     // containerd tells a mirror which registry it stands for.
     let registry = query.get("ns").map_or("docker.io", String::as_str);
-    for images in stores.iter() {
-        if let Some(found) = open(images, registry, &path).await {
-            return found;
-        }
-    }
-    StatusCode::NOT_FOUND.into_response()
+    open(&stores, registry, &path).await.unwrap_or_else(|| StatusCode::NOT_FOUND.into_response())
 }
 
-async fn open(images: &Images, registry: &str, path: &str) -> Option<Response> {
+async fn open(stores: &[Images], registry: &str, path: &str) -> Option<Response> {
     let (rest, reference) = path.rsplit_once('/')?;
     let (digest, kind) = match rest.strip_suffix("/manifests").filter(|_| !reference.contains(':')) {
         Some(repository) => {
-            let manifest = images.find(&format!("{registry}/{repository}:{reference}")).ok()??;
+            let name = format!("{registry}/{repository}:{reference}");
+            let manifest = stores.iter().find_map(|images| images.find(&name).ok()?)?;
             (manifest["digest"].as_str()?.to_owned(), manifest["mediaType"].as_str()?.to_owned())
         }
         None => (reference.to_owned(), "application/octet-stream".into()),
     };
-    let file = tokio::fs::File::open(images.blob_path(&digest)?).await.ok()?;
+    let blob = stores.iter().filter_map(|images| images.blob_path(&digest)).find(|blob| blob.exists())?;
+    let file = tokio::fs::File::open(blob).await.ok()?;
     let length = file.metadata().await.ok()?.len().to_string();
     let headers = [
         (header::CONTENT_TYPE.as_str(), kind),

@@ -27,7 +27,7 @@ use tokio::process::Command;
 use super::{Places, disk, fabric::Fabric, system};
 
 pub const SCHEME: &str = "local://";
-const MEMORY: u64 = 3 << 30;
+pub const MEMORY_MIB: i64 = 3 << 10;
 /// What systemd takes as a request to power off: SIGRTMIN+3.
 const POWER_OFF: &str = "37";
 /// Each of these acts on the whole host.
@@ -180,7 +180,7 @@ impl Sandbox {
                 "namespaces": namespaces,
                 "cgroupsPath": cgroup,
                 // Privileged pods such as kube-proxy ask for every device.
-                "resources": {"devices": [{"allow": true, "access": "rwm"}], "memory": {"limit": MEMORY}},
+                "resources": {"devices": [{"allow": true, "access": "rwm"}], "memory": {"limit": MEMORY_MIB << 20}},
                 "readonlyPaths": ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus"],
                 "maskedPaths": ["/proc/kcore", "/proc/kmsg"],
             },

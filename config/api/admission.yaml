@@ -52,7 +52,15 @@ spec:
       apiVersions: ["*"]
       operations: [DELETE]
       resources: [clusters]
+  matchConditions:
+  # What `drover move` leaves behind is paused, and owns no VM.
+  - name: not-moved
+    expression: oldObject.metadata.?annotations[?'cluster.drover.dev/paused'].orValue('') != 'moved'
   validations:
+  - expression: >-
+      !oldObject.metadata.?annotations[?'cluster.drover.dev/record'].orValue('').contains('"hostsManager":true')
+    reason: Forbidden
+    message: this cluster hosts its own manager, which could not finish; take it elsewhere with `drover move` first
   - expression: "!has(oldObject.spec.deletionProtection) || !oldObject.spec.deletionProtection"
     reason: Forbidden
     message: spec.deletionProtection is set; unset it first, or use `drover delete cluster`
@@ -63,4 +71,36 @@ metadata:
   name: drover-deletion-protection
 spec:
   policyName: drover-deletion-protection
+  validationActions: [Deny]
+---
+# Deleting a CRD deletes all its objects, and so their VMs. The namespace may hold Clusters too.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: drover-keep-api
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [apiextensions.k8s.io]
+      apiVersions: ["*"]
+      operations: [DELETE]
+      resources: [customresourcedefinitions]
+      resourceNames: [clusters.cluster.drover.dev, machinedeployments.cluster.drover.dev, machinesets.cluster.drover.dev, machines.cluster.drover.dev]
+    - apiGroups: [""]
+      apiVersions: ["*"]
+      operations: [DELETE]
+      resources: [namespaces]
+      resourceNames: [drover-system]
+  validations:
+  - expression: "false"
+    reason: Forbidden
+    message: this could end VMs; delete or move the Clusters, and then the ValidatingAdmissionPolicyBinding drover-keep-api
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: drover-keep-api
+spec:
+  policyName: drover-keep-api
   validationActions: [Deny]

@@ -54,6 +54,7 @@ spec:
           containers:
           - name: repairer
             image: drover:latest
+            imagePullPolicy: IfNotPresent
             command: [drover-repairer]
             resources:
               requests: {cpu: 50m, memory: 32Mi}

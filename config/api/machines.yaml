@@ -695,6 +695,9 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              failureMessage:
+                description: Why the Machine has failed for good. It is set only when the state is Failed.
+                type: string
               inProgress:
                 description: What is being applied.
                 properties:

@@ -1,0 +1,35 @@
+//! What the manager tells operators beside statuses: metrics and Events. Both follow from changes to the stores.
+
+mod events;
+mod metrics;
+
+pub use events::Events;
+pub use metrics::{METRICS, render};
+
+use drover_api::{Cluster, Condition, Machine, MachineDeployment, MachineSet};
+
+use crate::runtime::{Change, Stored};
+
+pub trait Reported: Stored {
+    fn conditions(&self) -> Option<&[Condition]>;
+}
+
+macro_rules! reported {
+    ($($kind:ty),*) => {$(
+        impl Reported for $kind {
+            fn conditions(&self) -> Option<&[Condition]> {
+                Some(&self.status.as_ref()?.conditions)
+            }
+        }
+    )*};
+}
+reported!(Cluster, MachineDeployment, MachineSet, Machine);
+
+fn before_and_after<K>(change: &Change<K>) -> [Option<&K>; 2] {
+    [&change.before, &change.after].map(|entry| entry.as_ref()?.as_deref().ok())
+}
+
+fn stall<K: Reported>(object: &K) -> Option<&Condition> {
+    let stalled = drover_api::find_condition(object.conditions()?, "Stalled")?;
+    (stalled.status == drover_api::Truth::True).then_some(stalled)
+}

@@ -1,0 +1,130 @@
+//! A Cluster with all that it needs, as untyped objects, so that a copy drops no field.
+
+use std::collections::{BTreeMap, HashSet};
+
+use anyhow::Result;
+use drover_api::{API_VERSION, Cluster, Credentials, Machine, keys, names, to_json};
+use kube::{
+    ResourceExt,
+    api::{DynamicObject, ListParams},
+    core::TypeMeta,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::place::Place;
+use crate::{
+    family::list_all,
+    management::{Management, plain},
+};
+
+/// Owners come before what they own.
+pub const MEMBERS: [&str; 3] = ["MachineDeployment", "MachineSet", "Machine"];
+
+#[derive(Serialize, Deserialize)]
+pub struct Bundle {
+    pub cluster: DynamicObject,
+    /// The Secrets and ConfigMaps that the Cluster has or names.
+    pub belongings: Vec<DynamicObject>,
+    pub members: Vec<DynamicObject>,
+    /// A launch is tied to its Machines' uids, so it is never copied.
+    #[serde(skip)]
+    has_launch: bool,
+}
+
+pub fn kind(object: &DynamicObject) -> &str {
+    object.types.as_ref().map_or("", |types| &types.kind)
+}
+
+pub fn title(object: &DynamicObject) -> String {
+    format!("{} {}", kind(object), object.name_any())
+}
+
+fn named_by(cluster: &Cluster) -> Vec<(&'static str, String)> {
+    let mut named = vec![("Secret", cluster.kubeconfig_secret())];
+    named.extend(cluster.spec.existing.is_none().then(|| ("Secret", names::ca_secret(&cluster.name_any()))));
+    if let Some(Credentials::SecretRef(secret)) = &cluster.spec.credentials {
+        named.push(("Secret", secret.name.clone()));
+    }
+    for addon in cluster.spec.addons.iter().map(to_json) {
+        let name = |field: &str| addon[field]["name"].as_str().map(String::from);
+        named.extend(
+            name("secretRef").map(|name| ("Secret", name)).or(name("configMapRef").map(|name| ("ConfigMap", name))),
+        );
+    }
+    named
+}
+
+impl Bundle {
+    pub async fn read(management: &Management, name: &str) -> Result<Self> {
+        let (place, mut members) = (Place(management), Vec::new());
+        // What is owned is read first, so that its owner is there unless it has been deleted.
+        for kind in MEMBERS.into_iter().rev() {
+            let keep = |mut object: DynamicObject| {
+                (object.types, object.metadata.managed_fields) =
+                    (Some(TypeMeta { api_version: API_VERSION.into(), kind: kind.into() }), None);
+                members.push(object);
+            };
+            list_all(&place.api(kind), ListParams::default().fields(&format!("spec.clusterName={name}")), keep).await?;
+        }
+        members.reverse();
+        let (cluster, mut belongings) = (place.api("Cluster").get(name).await.map_err(plain)?, Vec::new());
+        for (kind, name) in named_by(&cluster.clone().try_parse()?) {
+            belongings.extend(place.api(kind).get_opt(&name).await.map_err(plain)?);
+        }
+        let launches = ListParams::default().labels(&format!("{},{}={name}", keys::LAUNCH_LABEL, keys::CLUSTER_LABEL));
+        let has_launch = !place.api("Secret").list_metadata(&launches).await.map_err(plain)?.items.is_empty();
+        Ok(Self { cluster, belongings, members, has_launch })
+    }
+
+    fn objects(&self) -> impl Iterator<Item = &DynamicObject> {
+        self.belongings.iter().chain([&self.cluster]).chain(&self.members)
+    }
+
+    /// What is under way.
+    pub fn busy(&self) -> Option<String> {
+        let step = |object: &DynamicObject| {
+            let machine = (kind(object) == "Machine").then(|| object.clone().try_parse::<Machine>().ok()).flatten();
+            let updates =
+                machine.and_then(|machine| machine.record()).is_some_and(|record| record.updating().is_some());
+            let doing =
+                object.metadata.deletion_timestamp.as_ref().map(|_| "deleted").or(updates.then_some("updated"))?;
+            Some(format!("{} is being {doing}", title(object)))
+        };
+        self.objects().find_map(step).or(self.has_launch.then(|| "some of its Machines have not joined yet".into()))
+    }
+
+    /// Drops what was on its way out, and the requests that were pending: replayed later, they would end live Nodes.
+    pub fn without_pending(mut self) -> Self {
+        let mut kept = HashSet::new();
+        self.members.retain(|object| {
+            let is_owned = keys::owner_uid(&object.metadata).is_none_or(|owner| kept.contains(owner));
+            object.metadata.deletion_timestamp.is_none() && is_owned && kept.insert(object.uid().unwrap_or_default())
+        });
+        let machines = self.members.iter_mut().filter(|object| kind(object) == "Machine");
+        let places = machines.map(|machine| (machine, "/spec", "repair"));
+        for (object, parent, field) in places.chain([(&mut self.cluster, "/spec/relist", "pruneRequest")]) {
+            object.data.pointer_mut(parent).and_then(Value::as_object_mut).and_then(|fields| fields.remove(field));
+        }
+        self
+    }
+
+    /// An object that the two do not have alike.
+    pub fn difference(&self, other: &Self) -> Option<String> {
+        let [ours, theirs] = [self, other]
+            .map(|bundle| BTreeMap::from_iter(bundle.objects().map(|object| (title(object), essence(object)))));
+        ours.keys().chain(theirs.keys()).find(|title| ours.get(*title) != theirs.get(*title)).cloned()
+    }
+}
+
+/// All that decides what is done to VMs.
+pub fn essence(object: &DynamicObject) -> Value {
+    let owners: Vec<_> = object
+        .owner_references()
+        .iter()
+        .filter(|owner| owner.api_version == API_VERSION)
+        .map(|owner| &owner.name)
+        .collect();
+    let data = &object.data;
+    json!([data["spec"], data["data"], data["binaryData"], keys::annotation(&object.metadata, keys::RECORD), owners])
+}

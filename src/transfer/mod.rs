@@ -1,0 +1,127 @@
+//! Carries Clusters between management clusters: `drover move`, `backup` and `restore`.
+//!
+//! How far a Cluster has come is the value of its annotation `paused`, so each command can be run again.
+//!
+//! ```text
+//! source:  running ─▶ moving ─────────────────▶ moved ───────────▶ gone
+//! target:                    ─▶ moving, verified       ─▶ running
+//! ```
+
+mod bundle;
+mod file;
+mod place;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use bundle::Bundle;
+use drover_api::{Cluster, ProviderChoice, Truth, Verdict, keys};
+pub use file::{backup, restore};
+use kube::{ResourceExt, api::ListParams};
+use place::Place;
+
+use crate::{
+    cli::{MoveOptions, Target},
+    management::{Management, plain},
+    terminal::{self, Progress},
+};
+
+const MOVING: &str = "moving";
+const RESTORED: &str = "restored";
+/// A manager that has not answered by then is not running, or has lost its Lease.
+const ACKNOWLEDGE_WITHIN: Duration = Duration::from_secs(20);
+
+async fn chosen(management: &Management, name: Option<&str>) -> Result<Vec<Cluster>> {
+    match name {
+        Some(name) => Ok(vec![management.named(name).await?]),
+        None => Ok(management.api().list(&ListParams::default()).await.map_err(plain)?.items),
+    }
+}
+
+fn stage(cluster: &Cluster) -> Option<&str> {
+    keys::annotation(&cluster.metadata, keys::PAUSED).filter(|_| keys::is_marked(&cluster.metadata, keys::PAUSED))
+}
+
+pub async fn run(target: &Target, options: MoveOptions) -> Result<()> {
+    let source = Management::connect(target).await?;
+    let (kubeconfig, namespace) = (Some(options.to_kubeconfig), Some(source.namespace.clone()));
+    let there = Target { kubeconfig, context: options.to_context, namespace, embedded: false };
+    let destination = Management::connect(&there).await.context("cannot use the target")?;
+    let clusters = chosen(&source, options.cluster.as_deref()).await?;
+    if clusters.is_empty() {
+        return terminal::print(&format!("Namespace {} has no Cluster to move.", source.namespace));
+    }
+    for cluster in clusters {
+        let name = cluster.name_any();
+        let mut progress = Progress::start(format!("Moving Cluster {name} to {}", destination.url));
+        let moved = carry(cluster, &Place(&source), &Place(&destination), &mut progress).await;
+        moved.with_context(|| format!("Cluster {name} has not been moved; mend this, and run the command again"))?;
+        progress.done(&format!("Cluster {name} is managed by {}", destination.url));
+    }
+    Ok(())
+}
+
+async fn carry(cluster: Cluster, source: &Place<'_>, target: &Place<'_>, progress: &mut Progress) -> Result<()> {
+    let name = &cluster.name_any();
+    let namesake = target.namesake(&cluster).await?;
+    if stage(&cluster) != Some(keys::MOVED) {
+        ensure!(cluster.spec.provider != ProviderChoice::Local {}, "local nodes can be managed from this host only");
+        ensure!(
+            stage(&cluster).is_none_or(|stage| stage == MOVING),
+            "it is paused; remove its annotation {}",
+            keys::PAUSED
+        );
+        ensure!(namesake.as_ref().is_none_or(|other| stage(other) == Some(MOVING)), "the target manages it already");
+        let bundle = freeze(name, source, progress).await?;
+        progress.update("copying".into());
+        target.unpack(&bundle, MOVING).await?;
+        progress.update("verifying".into());
+        let (original, copy) = tokio::try_join!(Bundle::read(source.0, name), Bundle::read(target.0, name))?;
+        if let Some(object) = original.difference(&copy).or(original.busy().map(|_| format!("Cluster {name}"))) {
+            bail!("{object} is not the same in the target, so the Cluster stays paused in both");
+        }
+        let verdict = acknowledged(name, target).await?.context("no manager in the target has reported on it")?;
+        let answers = cluster
+            .status
+            .and_then(|status| Verdict::read(&status.conditions))
+            .is_some_and(|own| own.ready == Truth::True);
+        ensure!(verdict.ready == Truth::True || !answers, "the target's manager cannot reach its API server");
+        // From here on the target may act, so the source must never resume.
+        source.set_stage(name, Some(keys::MOVED)).await?;
+    } else {
+        ensure!(namesake.is_some(), "it has been moved to another target; name that one");
+    }
+    progress.update("resuming in the target".into());
+    target.resume_pools(name).await?;
+    if stage(&target.0.named(name).await?) == Some(MOVING) {
+        target.set_stage(name, None).await?;
+    }
+    progress.update("releasing the source".into());
+    source.release(&Bundle::read(source.0, name).await?).await
+}
+
+/// Pauses a Cluster that is at rest. Steps that are under way are tied to uids, which a copy does not keep.
+async fn freeze(name: &str, source: &Place<'_>, progress: &mut Progress) -> Result<Bundle> {
+    progress.update("pausing".into());
+    source.set_stage(name, Some(MOVING)).await?;
+    acknowledged(name, source).await?;
+    let bundle = Bundle::read(source.0, name).await?;
+    if let Some(busy) = bundle.busy() {
+        source.set_stage(name, None).await?;
+        bail!("{busy}; wait until that has finished");
+    }
+    Ok(bundle)
+}
+
+/// What the manager says once it has seen the pause.
+async fn acknowledged(name: &str, place: &Place<'_>) -> Result<Option<Verdict>> {
+    let began = Instant::now();
+    loop {
+        let verdict = place.0.named::<Cluster>(name).await?.status.and_then(|status| Verdict::read(&status.conditions));
+        let verdict = verdict.filter(|verdict| verdict.reason == "Paused");
+        if verdict.is_some() || began.elapsed() > ACKNOWLEDGE_WITHIN {
+            return Ok(verdict);
+        }
+        tokio::time::sleep(Duration::from_millis(30)).await;
+    }
+}

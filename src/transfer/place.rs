@@ -1,0 +1,194 @@
+//! The writes to one management cluster. Each can be repeated.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+use drover_api::{API_VERSION, Cluster, GROUP, keys};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{
+    Api, ResourceExt,
+    api::{ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams},
+    core::{GroupVersionKind, ObjectMeta},
+};
+use serde_json::{Value, json};
+
+use super::{
+    MOVING,
+    bundle::{Bundle, MEMBERS, essence, kind, title},
+};
+use crate::management::{Management, field_manager, plain};
+
+const AT_ONCE: usize = 16;
+
+pub struct Place<'a>(pub &'a Management);
+
+/// The copy to create: it has the owners' new uids, and nothing else that only the source knew.
+fn copy_of(object: &DynamicObject, uids: &HashMap<String, String>) -> DynamicObject {
+    let mut owners = object.owner_references().to_vec();
+    owners.retain_mut(|owner| uids.get(&owner.uid).map(|uid| owner.uid.clone_from(uid)).is_some());
+    let ObjectMeta { name, labels, annotations, .. } = object.metadata.clone();
+    let finalizers = object.finalizers().iter().filter(|held| held.starts_with(GROUP)).cloned().collect();
+    let metadata = ObjectMeta {
+        name,
+        labels,
+        annotations,
+        finalizers: Some(finalizers),
+        owner_references: Some(owners),
+        ..ObjectMeta::default()
+    };
+    DynamicObject { metadata, types: object.types.clone(), data: object.data.clone() }
+}
+
+impl Place<'_> {
+    pub fn api(&self, kind: &str) -> Api<DynamicObject> {
+        let (group, version) =
+            API_VERSION.split_once('/').filter(|_| !matches!(kind, "Secret" | "ConfigMap")).unwrap_or(("", "v1"));
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        Api::namespaced_with(self.0.client.clone(), &self.0.namespace, &resource)
+    }
+
+    /// The Cluster of this name here, provided that it is a copy of this one.
+    pub async fn namesake(&self, cluster: &Cluster) -> Result<Option<Cluster>> {
+        let found = self.0.api::<Cluster>().get_opt(&cluster.name_any()).await.map_err(plain)?;
+        if let Some(found) = &found {
+            ensure!(found.uid() != cluster.uid(), "{} has the original itself", self.0.url);
+            ensure!(found.record().id == cluster.record().id, "{} has another Cluster of this name", self.0.url);
+        }
+        Ok(found)
+    }
+
+    async fn patch(&self, kind: &str, name: &str, metadata: Value) -> Result<()> {
+        let params = PatchParams { field_manager: Some(field_manager()), ..PatchParams::default() };
+        let patched = self.api(kind).patch_metadata(name, &params, &Patch::Merge(json!({"metadata": metadata}))).await;
+        patched.map(drop).map_err(plain).with_context(|| format!("cannot change {kind} {name} at {}", self.0.url))
+    }
+
+    pub async fn set_stage(&self, cluster: &str, stage: Option<&str>) -> Result<()> {
+        self.patch("Cluster", cluster, json!({"annotations": {keys::PAUSED: stage}})).await
+    }
+
+    /// The Cluster arrives paused. So do its pools, since the manager may hear of them first.
+    pub async fn unpack(&self, bundle: &Bundle, stage: &str) -> Result<()> {
+        let namespaces = Api::<Namespace>::all(self.0.client.clone());
+        if namespaces.get_opt(&self.0.namespace).await.is_ok_and(|found| found.is_none()) {
+            let metadata = ObjectMeta { name: Some(self.0.namespace.clone()), ..ObjectMeta::default() };
+            namespaces
+                .create(&PostParams::default(), &Namespace { metadata, ..Namespace::default() })
+                .await
+                .map_err(plain)?;
+        }
+        let mut uids = HashMap::new();
+        for object in &bundle.belongings {
+            self.put(copy_of(object, &uids)).await?;
+        }
+        let mut cluster = copy_of(&bundle.cluster, &uids);
+        // The record may have survived in status alone, and only this place's manager may write a status.
+        let record = drover_api::to_json(&bundle.cluster.clone().try_parse::<Cluster>()?.record()).to_string();
+        cluster.annotations_mut().extend([(keys::PAUSED.into(), stage.into()), (keys::RECORD.into(), record)]);
+        cluster.data["status"].take();
+        self.put(cluster).await?;
+        for tier in MEMBERS {
+            let put = async |object: &DynamicObject| {
+                let mut copy = copy_of(object, &uids);
+                if tier != "Machine"
+                    && keys::owner_uid(&copy.metadata).is_none()
+                    && !keys::is_marked(&copy.metadata, keys::PAUSED)
+                {
+                    copy.annotations_mut().insert(keys::PAUSED.into(), MOVING.into());
+                }
+                anyhow::Ok((object.uid().unwrap_or_default(), self.put(copy).await?))
+            };
+            let objects = bundle.members.iter().filter(|object| kind(object) == tier);
+            let made: Vec<_> = stream::iter(objects.map(put)).buffer_unordered(AT_ONCE).try_collect().await?;
+            uids.extend(made);
+        }
+        Ok(())
+    }
+
+    /// Creates the object, or brings an earlier copy up to date. Returns its uid.
+    async fn put(&self, mut object: DynamicObject) -> Result<String> {
+        let (api, name, what) = (self.api(kind(&object)), object.name_any(), title(&object));
+        let params = PostParams { field_manager: Some(field_manager()), ..PostParams::default() };
+        let write = async {
+            let status = object.data["status"].take();
+            object.data.as_object_mut().map(|fields| fields.remove("status"));
+            let stored = match api.create(&params, &object).await {
+                Err(kube::Error::Api(refusal)) if refusal.code == 409 => {
+                    let earlier = api.get(&name).await.map_err(plain)?;
+                    if essence(&earlier) == essence(&object) {
+                        earlier
+                    } else {
+                        let is_member = earlier.data["spec"].is_object()
+                            && earlier.data["spec"]["clusterName"] == object.data["spec"]["clusterName"];
+                        ensure!(is_member, "another of this name exists; delete or rename one");
+                        object.metadata.resource_version = earlier.metadata.resource_version;
+                        api.replace(&name, &params, &object).await.map_err(plain)?
+                    }
+                }
+                created => created.map_err(plain)?,
+            };
+            if status.is_object() && stored.data["status"].is_null() {
+                let patch = Patch::Merge(json!({"status": at_generation(status, stored.metadata.generation)}));
+                let as_manager = PatchParams { field_manager: Some(keys::MANAGER.into()), ..PatchParams::default() };
+                api.patch_status(&name, &as_manager, &patch).await.map_err(plain)?;
+            }
+            Ok(stored.uid().unwrap_or_default())
+        };
+        write.await.with_context(|| format!("cannot copy {what} to {}", self.0.url))
+    }
+
+    pub async fn resume_pools(&self, cluster: &str) -> Result<()> {
+        for tier in &MEMBERS[..2] {
+            let own = ListParams::default().fields(&format!("spec.clusterName={cluster}"));
+            for pool in self.api(tier).list_metadata(&own).await.map_err(plain)? {
+                if keys::annotation(&pool.metadata, keys::PAUSED) == Some(MOVING) {
+                    self.patch(tier, &pool.name_any(), json!({"annotations": {keys::PAUSED: null}})).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes the objects and ends no VM. The Cluster goes last, since it is what keeps the others paused.
+    pub async fn release(&self, bundle: &Bundle) -> Result<()> {
+        for tier in MEMBERS.into_iter().rev() {
+            let objects = bundle.members.iter().filter(|object| kind(object) == tier);
+            stream::iter(objects.map(|object| self.remove(object)))
+                .buffer_unordered(AT_ONCE)
+                .try_collect::<()>()
+                .await?;
+        }
+        let id = bundle.cluster.clone().try_parse::<Cluster>()?.record().id;
+        let mark = keys::used_by(&id);
+        for object in &bundle.belongings {
+            if keys::label(&object.metadata, keys::CLUSTER_ID_LABEL) == Some(&id) {
+                self.remove(object).await?;
+            } else if keys::has_finalizer(&object.metadata, &mark) {
+                let others: Vec<_> = object.finalizers().iter().filter(|held| **held != mark).collect();
+                let metadata = json!({"resourceVersion": object.resource_version(), "finalizers": others, "labels": {&mark: null}});
+                self.patch(kind(object), &object.name_any(), metadata).await?;
+            }
+        }
+        self.remove(&bundle.cluster).await
+    }
+
+    async fn remove(&self, object: &DynamicObject) -> Result<()> {
+        let (kind, name) = (kind(object), object.name_any());
+        if !object.finalizers().is_empty() {
+            self.patch(kind, &name, json!({"finalizers": null})).await?;
+        }
+        match self.api(kind).delete(&name, &DeleteParams::background()).await {
+            Err(kube::Error::Api(refusal)) if refusal.code == 404 => Ok(()),
+            deleted => deleted.map(drop).map_err(plain).with_context(|| format!("cannot delete {kind} {name}")),
+        }
+    }
+}
+
+/// A copy's generations start afresh. A status from a later one would pass for current after any edit.
+fn at_generation(mut status: Value, generation: Option<i64>) -> Value {
+    status["observedGeneration"] = json!(generation);
+    let conditions = status["conditions"].as_array_mut().into_iter().flatten();
+    conditions.for_each(|condition| condition["observedGeneration"] = json!(generation));
+    status
+}

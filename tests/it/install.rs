@@ -1,0 +1,121 @@
+//! The three ways to install, and drover as pods of a real cluster.
+
+use std::{collections::BTreeMap, path::Path, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{harness::*, real_nodes::take_turn};
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+fn helm(home: &Home, kube: &Kube, arguments: &str) -> String {
+    let mut helm = home.program("helm");
+    helm.env("PATH", format!("{ROOT}/.tools/bin:{}", std::env::var("PATH").unwrap()));
+    helm.env("HOME", home.path("helm"));
+    run(helm.env("KUBECONFIG", &kube.kubeconfig).args(arguments.split(' ')), "").ok()
+}
+
+/// What is installed, without what differs by who installed it.
+fn installed(kube: &Kube) -> BTreeMap<String, Value> {
+    let kinds = "crd,validatingadmissionpolicies,validatingadmissionpolicybindings,clusterroles,clusterrolebindings,flowschemas,serviceaccounts,deployments,cronjobs";
+    let mut list: Value =
+        serde_json::from_str(&kube.kubectl(&format!("get -n drover-system {kinds} -o json")).ok()).unwrap();
+    let ours = list["items"].as_array_mut().unwrap().iter().filter(|object| name(object).contains("drover"));
+    ours.map(|object| {
+        (format!("{} {}", object["kind"], name(object)), json!([object["spec"], object["rules"], object["subjects"]]))
+    })
+    .collect()
+}
+
+#[test]
+fn init_kustomize_and_helm_install_the_same_and_uninstalling_keeps_the_api() {
+    let install = |how: &dyn Fn(&Home, &Kube)| {
+        let home = Home::new();
+        home.drover("start --no-manager").ok();
+        let kube = home.kube();
+        kube.kubectl("delete validatingadmissionpolicybindings,validatingadmissionpolicies --all").ok();
+        until("the API has gone", || kube.kubectl("delete crd --all"), |ran| ran.status == 0);
+        how(&home, &kube);
+        (installed(&kube), kube, home)
+    };
+    let (by_init, ..) = install(&|home, _| (0..2).for_each(|_| drop(home.drover("init").ok())));
+    assert_eq!(by_init.len(), 19, "{:?}", by_init.keys());
+    let crds = |kube: &Kube| kube.kubectl("get crd -o name").ok().lines().count();
+
+    let (by_kustomize, kube, _home) =
+        install(&|_, kube| drop(kube.kubectl(&format!("apply --server-side -k {ROOT}/config")).ok()));
+    assert_eq!(by_kustomize, by_init);
+    let deletion = || kube.kubectl("delete --dry-run=server crd/machines.cluster.drover.dev namespace/drover-system");
+    until("a slip is refused", deletion, |ran| ran.stderr.matches("could end VMs").count() == 2);
+    kube.kubectl(&format!("delete -k {ROOT}/config/manager")).ok();
+    assert_eq!(crds(&kube), 4);
+
+    let chart = format!("install drover {ROOT}/config/chart --create-namespace --namespace");
+    let (by_helm, kube, home) = install(&|home, kube| drop(helm(home, kube, &format!("{chart} drover-system"))));
+    assert_eq!(by_helm, by_init);
+    helm(&home, &kube, "uninstall drover --namespace drover-system");
+    assert_eq!((crds(&kube), installed(&kube).len()), (4, 10));
+    for team in ["red", "blue"] {
+        helm(&home, &kube, &format!("{chart} {team} --set namespaced=true"));
+    }
+    let may_list = |namespace: &str| {
+        kube.kubectl(&format!("auth can-i list secrets -n {namespace} --as system:serviceaccount:red:drover-manager"))
+            .stdout
+    };
+    assert_eq!([may_list("red"), may_list("blue")], ["yes\n", "no\n"]);
+}
+
+#[test]
+#[ignore = "slow; make test-long"]
+fn the_chart_runs_the_manager_and_the_repairer_in_a_real_cluster() {
+    let (_turn, home) = (take_turn(), Home::new());
+    home.drover("create cluster host").ok();
+    let mut pack = Command::new(format!("{ROOT}/scripts/image"));
+    pack.arg(Path::new(env!("CARGO_BIN_EXE_drover")).parent().unwrap())
+        .arg("drover:latest")
+        .arg(home.path("image.tar"));
+    run(&mut pack, "").ok();
+    assert_eq!(home.drover("load image image.tar").ok(), "docker.io/library/drover:latest\n");
+
+    let host = home.workload("host");
+    let inside = regex::Regex::new(r"https://127\.0\.0\.1:\d+").unwrap();
+    let inside =
+        inside.replace(&std::fs::read_to_string(&host.kubeconfig).unwrap(), "https://10.77.0.1:6443").into_owned();
+    let sim = json!({
+        "name": "sim", "image": "drover:latest", "imagePullPolicy": "IfNotPresent",
+        "args": ["sim", "--listen", "0.0.0.0:80", "--kubeconfig", "/workload/value"],
+        "securityContext": {"runAsUser": 0}, "volumeMounts": [{"name": "workload", "mountPath": "/workload"}],
+    });
+    let spec = json!({"containers": [sim], "volumes": [{"name": "workload", "secret": {"secretName": "workload"}}]});
+    host.apply(&[
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "workload"}, "stringData": {"value": inside}}),
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "sim", "labels": {"app": "sim"}}, "spec": spec}),
+    ]);
+    host.kubectl("expose pod sim --port 80").ok();
+    let values = "--set managerArgs={--sim-endpoint=http://sim.default.svc.cluster.local}";
+    helm(
+        &home,
+        &host,
+        &format!("install drover {ROOT}/config/chart -n drover-system --create-namespace --wait {values}"),
+    );
+
+    // With this taint no pod is sent to a simulated Node.
+    let template = json!({"spec": {"node": {"taints": [{"key": "simulated", "effect": "NoSchedule"}]}}});
+    host.apply(&[
+        object(
+            "Cluster",
+            "demo",
+            json!({"provider": {"sim": {}}, "existing": {"kubeconfigSecretRef": {"name": "workload"}}}),
+        ),
+        deployment("pool", 1, json!({"template": template, "repair": {"unhealthyAfter": "1s"}})),
+    ]);
+    host.until("machinedeployments/pool", "Ready");
+    host.kubectl("scale md/pool --replicas 3").ok();
+    host.until("machinedeployments/pool", "Ready");
+    let vm = text(&host.list("machines")[0]["spec"]["providerID"]).trim_start_matches("sim://").to_owned();
+    host.request("POST", &format!("services/sim:80/proxy/vms/{vm}/hang"), Value::Null).unwrap();
+    let is_asked = |events: &Vec<Value>| !events.is_empty();
+    until("the CronJob asks for a reboot", || host.list("events?fieldSelector=reason%3DRebootRequested"), is_asked);
+    host.until("machinedeployments/pool", "Ready");
+    home.drover("delete cluster host --yes").ok();
+}
