@@ -72,9 +72,14 @@ pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOp
     let same = DeleteParams::default().preconditions(Preconditions { uid: cluster.uid(), resource_version: None });
     clusters.delete(&name, &same).await.map_err(plain)?;
     let (mut progress, began) = (Progress::start(format!("Deleting Cluster {name}")), Instant::now());
+    let mut moving = began;
     while let Some(left) = clusters.get_opt(&name).await.map_err(plain)?.filter(|left| left.uid() == cluster.uid()) {
         let verdict = current_verdict(&left.metadata, left.status.as_ref().map(|status| &status.conditions[..]));
-        if verdict.activity == Activity::Stalled || began.elapsed() > timeout.as_std() {
+        if verdict.activity != Activity::Stalled {
+            moving = Instant::now();
+        }
+        // A stall from before the request takes a moment to clear.
+        if moving.elapsed() > Duration::from_secs(3) || began.elapsed() > timeout.as_std() {
             bail!(
                 "Cluster {name} is still there: {}\nDeletion goes on once that is mended; see `drover describe cluster {name}`",
                 verdict.message

@@ -36,10 +36,12 @@ fn a_move_that_is_cut_short_at_each_write_launches_and_ends_no_vm() {
     source.home.write("to", wire.kubeconfig(&target));
     let mut cuts = 0;
     while source.get("clusters/demo").is_object() {
-        // Each run repeats some writes, so it takes ever more of them to reach a new one.
+        // Until the handover, each run begins by pausing the Cluster again.
         cuts += 1;
-        let is_resumed = source.get("clusters/demo")["metadata"]["annotations"]["cluster.drover.dev/paused"] == "moved";
-        wire.arm(if is_resumed { 2 } else { cuts });
+        assert!(cuts < 100, "it makes no progress");
+        wire.arm(
+            (source.get("clusters/demo")["metadata"]["annotations"]["cluster.drover.dev/paused"] == "moving").into(),
+        );
         let mut mover =
             source.home.spawn(&mut source.home.command("move --kubeconfig from --to-kubeconfig to"), "move.log");
         let (_, status) =
@@ -50,7 +52,7 @@ fn a_move_that_is_cut_short_at_each_write_launches_and_ends_no_vm() {
             std::fs::read_to_string(source.home.path("move.log")).unwrap()
         );
     }
-    assert!(cuts > 20, "{cuts}");
+    assert!(cuts > 30, "{cuts}");
     target.until("machinedeployments/pool", "Ready");
     target.until_quiet();
     assert_eq!((source.vms(), names(&target), names(&source)), (vms.clone(), objects, BTreeSet::new()));

@@ -45,7 +45,7 @@ impl Tripwire {
                 (head.method != Method::GET, axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default());
             let answer = client.send(Request::from_parts(head, body.to_vec().into())).await;
             // Stopping before a write is the same as stopping after the one before.
-            if is_write {
+            if is_write && !answer.as_ref().is_ok_and(|answer| answer.status().is_client_error()) {
                 wire.pass().await;
             }
             answer.map(|answer| answer.map(Body::new)).map_err(|_| axum::http::StatusCode::BAD_GATEWAY)
