@@ -53,9 +53,9 @@ spec:
       operations: [DELETE]
       resources: [clusters]
   matchConditions:
-  # What `drover move` leaves behind is paused, and owns no VM.
+  # What `drover move` leaves behind, or has not resumed yet, is paused, and owns no VM.
   - name: not-moved
-    expression: oldObject.metadata.?annotations[?'cluster.drover.dev/paused'].orValue('') != 'moved'
+    expression: "!(oldObject.metadata.?annotations[?'cluster.drover.dev/paused'].orValue('') in ['moved', 'arriving'])"
   validations:
   - expression: >-
       !oldObject.metadata.?annotations[?'cluster.drover.dev/record'].orValue('').contains('"hostsManager":true')

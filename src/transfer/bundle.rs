@@ -95,11 +95,16 @@ impl Bundle {
     }
 
     /// Drops what was on its way out, and the requests that were pending: replayed later, they would end live Nodes.
-    pub fn without_pending(mut self) -> Self {
+    /// A deletion that the controllers refuse, of a control plane or by a namespace, takes nothing out.
+    pub fn without_pending(mut self, namespace_is_going: bool) -> Self {
         let mut kept = HashSet::new();
         self.members.retain(|object| {
             let is_owned = keys::owner_uid(&object.metadata).is_none_or(|owner| kept.contains(owner));
-            object.metadata.deletion_timestamp.is_none() && is_owned && kept.insert(object.uid().unwrap_or_default())
+            let spec = &object.data["spec"];
+            let is_held = namespace_is_going
+                || [&spec["role"], &spec["template"]["spec"]["role"]].contains(&&json!("ControlPlane"));
+            (is_held || (object.metadata.deletion_timestamp.is_none() && is_owned))
+                && kept.insert(object.uid().unwrap_or_default())
         });
         let machines = self.members.iter_mut().filter(|object| kind(object) == "Machine");
         let places = machines.map(|machine| (machine, "/spec", "repair"));
@@ -109,11 +114,11 @@ impl Bundle {
         self
     }
 
-    /// An object that the two do not have alike.
-    pub fn difference(&self, other: &Self) -> Option<String> {
+    /// An object that the other lacks, or has otherwise.
+    pub fn surplus(&self, other: &Self) -> Option<String> {
         let [ours, theirs] = [self, other]
             .map(|bundle| BTreeMap::from_iter(bundle.objects().map(|object| (title(object), essence(object)))));
-        ours.keys().chain(theirs.keys()).find(|title| ours.get(*title) != theirs.get(*title)).cloned()
+        ours.keys().find(|title| ours.get(*title) != theirs.get(*title)).cloned()
     }
 }
 

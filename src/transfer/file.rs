@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use drover_api::{Cluster, Timestamp, keys};
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, ResourceExt};
 use serde::{Deserialize, Serialize};
 
 use super::{RESTORED, bundle::Bundle, chosen, place::Place, stage};
@@ -23,8 +24,10 @@ struct Backup {
 
 pub async fn backup(target: &Target, cluster: Option<&str>, path: &Path) -> Result<()> {
     let (management, mut clusters) = (Management::connect(target).await?, Vec::new());
+    let namespace = Api::<Namespace>::all(management.client.clone()).get(&management.namespace).await;
+    let is_going = namespace.is_ok_and(|namespace| namespace.metadata.deletion_timestamp.is_some());
     for cluster in chosen(&management, cluster).await?.iter().filter(|cluster| !cluster.is_going()) {
-        clusters.push(Bundle::read(&management, &cluster.name_any()).await?.without_pending());
+        clusters.push(Bundle::read(&management, &cluster.name_any()).await?.without_pending(is_going));
     }
     let namespace = management.namespace;
     ensure!(!clusters.is_empty(), "namespace {namespace} has no Cluster to back up; name another with -n");
@@ -47,12 +50,15 @@ pub async fn restore(target: &Target, path: &Path) -> Result<()> {
         "it can be restored to namespace {namespace} only"
     );
     let management = Management::connect(&Target { namespace: Some(namespace.clone()), ..target.clone() }).await?;
-    let place = Place(&management);
+    let (place, mut restored) = (Place(&management), 0);
     for bundle in &clusters {
         let (cluster, name) = (bundle.cluster.clone().try_parse::<Cluster>()?, bundle.cluster.name_any());
+        if place.namesake(&cluster).await?.is_some_and(|other| stage(&other) != Some(RESTORED)) {
+            eprintln!("Cluster {name} is managed here already, and stays as it is.");
+            continue;
+        }
+        restored += 1;
         let restore = async {
-            let namesake = place.namesake(&cluster).await?;
-            ensure!(namesake.is_none_or(|other| stage(&other) == Some(RESTORED)), "it is managed here already");
             place.unpack(bundle, RESTORED).await?;
             place.resume_pools(&name).await
         };
@@ -63,5 +69,6 @@ pub async fn restore(target: &Target, path: &Path) -> Result<()> {
             keys::PAUSED
         );
     }
+    ensure!(restored > 0, "nothing was restored");
     Ok(())
 }

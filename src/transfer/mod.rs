@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! source:  running ─▶ moving ─────────────────▶ moved ───────────▶ gone
-//! target:                    ─▶ moving, verified       ─▶ running
+//! target:                    ─▶ arriving, verified ─▶ running
 //! ```
 
 mod bundle;
@@ -27,6 +27,7 @@ use crate::{
 };
 
 const MOVING: &str = "moving";
+const ARRIVING: &str = "arriving";
 const RESTORED: &str = "restored";
 /// A manager that has not answered by then is not running, or has lost its Lease.
 const ACKNOWLEDGE_WITHIN: Duration = Duration::from_secs(20);
@@ -66,18 +67,30 @@ async fn carry(cluster: Cluster, source: &Place<'_>, target: &Place<'_>, progres
     let namesake = target.namesake(&cluster).await?;
     if stage(&cluster) != Some(keys::MOVED) {
         ensure!(cluster.spec.provider != ProviderChoice::Local {}, "local nodes can be managed from this host only");
+        ensure!(stage(&cluster) != Some(ARRIVING), "it is only the copy from an unfinished move; move the original");
         ensure!(
             stage(&cluster).is_none_or(|stage| stage == MOVING),
             "it is paused; remove its annotation {}",
             keys::PAUSED
         );
-        ensure!(namesake.as_ref().is_none_or(|other| stage(other) == Some(MOVING)), "the target manages it already");
+        ensure!(namesake.as_ref().is_none_or(|other| stage(other) == Some(ARRIVING)), "the target manages it already");
         let bundle = freeze(name, source, progress).await?;
         progress.update("copying".into());
-        target.unpack(&bundle, MOVING).await?;
+        if namesake.is_some() {
+            let earlier = Bundle::read(target.0, name).await?;
+            // It is left from a move that was called off, and has never been resumed.
+            if earlier.busy().is_some() || earlier.surplus(&bundle).is_some() {
+                target.release(&earlier).await?;
+            }
+        }
+        target.unpack(&bundle, ARRIVING).await?;
         progress.update("verifying".into());
         let (original, copy) = tokio::try_join!(Bundle::read(source.0, name), Bundle::read(target.0, name))?;
-        if let Some(object) = original.difference(&copy).or(original.busy().map(|_| format!("Cluster {name}"))) {
+        if let Some(object) = original
+            .surplus(&copy)
+            .or(copy.surplus(&original))
+            .or(original.busy().or(copy.busy()).map(|_| format!("Cluster {name}")))
+        {
             bail!("{object} is not the same in the target, so the Cluster stays paused in both");
         }
         let verdict = acknowledged(name, target).await?.context("no manager in the target has reported on it")?;
@@ -93,7 +106,7 @@ async fn carry(cluster: Cluster, source: &Place<'_>, target: &Place<'_>, progres
     }
     progress.update("resuming in the target".into());
     target.resume_pools(name).await?;
-    if stage(&target.0.named(name).await?) == Some(MOVING) {
+    if stage(&target.0.named(name).await?) == Some(ARRIVING) {
         target.set_stage(name, None).await?;
     }
     progress.update("releasing the source".into());

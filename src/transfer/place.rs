@@ -14,7 +14,7 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::{
-    MOVING,
+    ARRIVING,
     bundle::{Bundle, MEMBERS, essence, kind, title},
 };
 use crate::management::{Management, field_manager, plain};
@@ -95,7 +95,7 @@ impl Place<'_> {
                     && keys::owner_uid(&copy.metadata).is_none()
                     && !keys::is_marked(&copy.metadata, keys::PAUSED)
                 {
-                    copy.annotations_mut().insert(keys::PAUSED.into(), MOVING.into());
+                    copy.annotations_mut().insert(keys::PAUSED.into(), ARRIVING.into());
                 }
                 anyhow::Ok((object.uid().unwrap_or_default(), self.put(copy).await?))
             };
@@ -106,7 +106,7 @@ impl Place<'_> {
         Ok(())
     }
 
-    /// Creates the object, or brings an earlier copy up to date. Returns its uid.
+    /// Creates the object, unless it is there already. Returns its uid.
     async fn put(&self, mut object: DynamicObject) -> Result<String> {
         let (api, name, what) = (self.api(kind(&object)), object.name_any(), title(&object));
         let params = PostParams { field_manager: Some(field_manager()), ..PostParams::default() };
@@ -116,15 +116,18 @@ impl Place<'_> {
             let stored = match api.create(&params, &object).await {
                 Err(kube::Error::Api(refusal)) if refusal.code == 409 => {
                     let earlier = api.get(&name).await.map_err(plain)?;
-                    if essence(&earlier) == essence(&object) {
-                        earlier
-                    } else {
-                        let is_member = earlier.data["spec"].is_object()
-                            && earlier.data["spec"]["clusterName"] == object.data["spec"]["clusterName"];
-                        ensure!(is_member, "another of this name exists; delete or rename one");
-                        object.metadata.resource_version = earlier.metadata.resource_version;
-                        api.replace(&name, &params, &object).await.map_err(plain)?
-                    }
+                    ensure!(
+                        earlier.metadata.deletion_timestamp.is_none(),
+                        "it is being deleted there; remove its finalizers"
+                    );
+                    // An object that outlived its Cluster is newer than any backup.
+                    let [theirs, ours] = [&earlier, &object].map(|one| &one.data["spec"]);
+                    let is_own = theirs.is_object() && theirs["clusterName"] == ours["clusterName"];
+                    ensure!(
+                        is_own || essence(&earlier) == essence(&object),
+                        "another of this name exists; delete or rename one"
+                    );
+                    earlier
                 }
                 created => created.map_err(plain)?,
             };
@@ -142,7 +145,7 @@ impl Place<'_> {
         for tier in &MEMBERS[..2] {
             let own = ListParams::default().fields(&format!("spec.clusterName={cluster}"));
             for pool in self.api(tier).list_metadata(&own).await.map_err(plain)? {
-                if keys::annotation(&pool.metadata, keys::PAUSED) == Some(MOVING) {
+                if keys::annotation(&pool.metadata, keys::PAUSED) == Some(ARRIVING) {
                     self.patch(tier, &pool.name_any(), json!({"annotations": {keys::PAUSED: null}})).await?;
                 }
             }

@@ -154,6 +154,7 @@ fn the_autoscaler_finds_what_it_reads_and_gitops_sees_no_drift() {
     scale(2);
     until("that Node goes", || world.get(&format!("nodes/{}", name(&node))), Value::is_null);
 
+    run(&mut world.command("apply -f -"), include_str!("../../config/extras/argocd.yaml")).ok();
     world.until_quiet();
     let before = world.get("machinedeployments/pool");
     assert_eq!(gitops("diff"), "");

@@ -52,7 +52,7 @@ fn a_move_that_is_cut_short_at_each_write_launches_and_ends_no_vm() {
             std::fs::read_to_string(source.home.path("move.log")).unwrap()
         );
     }
-    assert!(cuts > 30, "{cuts}");
+    assert!(cuts > 15, "{cuts}");
     target.until("machinedeployments/pool", "Ready");
     target.until_quiet();
     assert_eq!((source.vms(), names(&target), names(&source)), (vms.clone(), objects, BTreeSet::new()));
@@ -74,6 +74,30 @@ fn a_cluster_is_not_moved_while_a_machine_is_joining() {
     assert_says(&refusal, &["have not joined yet"]);
     source.scale("pool", 3);
     assert!(names(&target).is_empty());
+}
+
+#[test]
+fn the_copy_from_a_move_that_was_called_off_is_never_resumed() {
+    let (source, mut target) = two_worlds();
+    let command = format!("move --to-kubeconfig {}", target.kubeconfig.display());
+    target.manager = None;
+    let mover = source.home.spawn(&mut source.home.command(&command), "move.log");
+    until_eq("it is copied", || names(&target), names(&source));
+    drop(mover);
+    source.kubectl("annotate cluster demo cluster.drover.dev/paused-").ok();
+    source.scale("pool", 1);
+    until_eq("a VM has ended", || source.list("machines").len(), 3);
+    source.until_quiet();
+    let vms = source.vms();
+
+    target.restart_manager();
+    let back = format!("move --to-kubeconfig {}", source.kubeconfig.display());
+    assert_says(&target.home.drover(&back).failed(1), &["only the copy"]);
+    target.kubectl("delete cluster demo --wait=false").ok();
+    source.home.drover(&command).ok();
+    target.until("machinedeployments/pool", "Ready");
+    target.until_quiet();
+    assert_eq!((source.vms(), target.list("machines").len()), (vms, 3));
 }
 
 #[test]

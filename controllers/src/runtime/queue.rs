@@ -52,6 +52,8 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(name: &'static str) -> Arc<Self> {
+        // A series that first appears with a count shows no increase.
+        crate::telemetry::METRICS.reconcile_errors.with_label_values(&[name]);
         Arc::new(Self { name, reconciler: OnceLock::new(), alarms: Mutex::default() })
     }
 

@@ -26,7 +26,7 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics::register().unw
 
 impl Metrics {
     fn register() -> prometheus::Result<Self> {
-        Ok(Self {
+        let metrics = Self {
             leader: register_int_gauge!("drover_leader", "1 while this manager holds the Lease.")?,
             machines: register_int_gauge_vec!("drover_machines", "Machines.", &["namespace", "cluster", "phase"])?,
             stalled: register_int_gauge_vec!(
@@ -49,14 +49,19 @@ impl Metrics {
                 "drover_cloud_call_duration_seconds",
                 "Calls to providers, by their result: Ok, or the kind of error.",
                 &["call", "result"],
-                exponential_buckets(0.01, 3.0, 10)?
+                vec![0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0]
             )?,
             reconcile_errors: register_int_counter_vec!(
                 "drover_reconcile_errors_total",
                 "Runs that failed, and are tried again.",
                 &["controller"]
             )?,
-        })
+        };
+        // A series that first appears with a count shows no increase.
+        for kind in ["Create", "Update", "Repair", "Delete"] {
+            metrics.operation_failures.with_label_values(&[kind]);
+        }
+        Ok(metrics)
     }
 
     pub fn cloud_call(&self, call: &str, error: Option<ErrorCode>, took: Duration) {
