@@ -16,10 +16,11 @@ demo: setup
 	$(DROVER) kubectl -- --kubeconfig demo.kubeconfig get nodes
 	@echo; echo "To remove it all: $(DROVER) delete cluster demo && $(DROVER) stop"
 
-## Installs what is missing, and runs the tests.
+## Installs what is missing, and runs the tests. They wait much, so there are more threads than a small host has cores.
 test:
 	scripts/setup test
-	cargo test --locked
+		cargo test --locked -- --test-threads 3
+
 
 ## The runs on real nodes that are too slow for `make test`.
 test-long:

@@ -173,6 +173,20 @@ fn a_real_worker_is_healed_by_a_reboot_or_else_by_a_new_vm() {
 }
 
 #[test]
+fn a_real_control_plane_is_upgraded_in_place() {
+    let (_turn, home) = (take_turn(), Home::new());
+    home.drover("create cluster demo --kubernetes-version 1.33.4 --worker-machine-count 0").ok();
+    let before = nodes_of(&home.kube(), "control-plane");
+    home.drover("upgrade cluster demo --to 1.34.3 --yes").ok();
+    assert_eq!(nodes_of(&home.kube(), "control-plane"), before);
+    let workload = home.workload("demo");
+    let kubelet = &workload.list("nodes")[0]["status"]["nodeInfo"]["kubeletVersion"];
+    assert_eq!([&workload.get("/version")["gitVersion"], kubelet], ["v1.34.3"; 2]);
+    home.drover("delete cluster demo --yes").ok();
+}
+
+#[test]
+#[ignore = "slow; make test-long"]
 fn one_command_upgrades_by_two_versions_although_it_and_the_manager_are_killed() {
     let (_turn, home) = (take_turn(), Home::new());
     home.drover("create cluster demo --kubernetes-version 1.32.3").ok();
