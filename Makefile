@@ -5,7 +5,6 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 
 .PHONY: demo test test-long lint generate setup release dist image
 
-
 ## Installs what is missing, builds drover, creates a cluster of real nodes on this host, and scales it.
 demo: setup
 	cargo build --locked --release --package drover --bin drover --no-default-features
@@ -19,8 +18,7 @@ demo: setup
 ## Installs what is missing, and runs the tests. They wait much, so there are more threads than a small host has cores.
 test:
 	scripts/setup test
-		cargo test --locked -- --test-threads 3
-
+	cargo test --locked -- --test-threads 3
 
 ## The runs on real nodes that are too slow for `make test`.
 test-long:
