@@ -58,6 +58,8 @@ pub struct Memory {
     subjects: HashMap<String, Subject>,
     orders: HashMap<String, Pending>,
     next_consoles: Timestamp,
+    /// The more VMs are watched, the less often.
+    next_describe: Timestamp,
 }
 
 /// A call about a VM that stays.
@@ -87,7 +89,7 @@ impl Memory {
         if self.subjects.get(id).is_some_and(|known| known.seen.is_gone() || known.terminate >= terminate) {
             return false;
         }
-        let until = if let Want::Watch(from) = want { from } else { Timestamp::UNIX_EPOCH };
+        let until = if let Want::Watch(from) = want { from.max(self.next_describe) } else { Timestamp::UNIX_EPOCH };
         let seen = self.sighting(id);
         self.subjects
             .insert(id.into(), Subject { terminate, launched_at, backoff: Backoff { failures: 0, until }, seen });
@@ -137,6 +139,9 @@ impl Memory {
         asked: Timestamp,
     ) -> Vec<String> {
         let states: HashMap<_, _> = answer.iter().flatten().map(|vm| (vm.provider_id.as_str(), vm.state)).collect();
+        let watched = ids.iter().filter(|id| self.subjects.get(*id).is_some_and(|subject| !subject.terminate)).count();
+        self.next_describe =
+            self.next_describe.max(asked + SignedDuration::from_millis(watched.min(2_000) as i64 * 15));
         let changed = |id: &String| {
             let Some(subject) = self.subjects.get_mut(id) else { return false };
             let absent_for_good = answer.is_ok() && asked >= subject.launched_at + lag;
@@ -149,6 +154,9 @@ impl Memory {
             } else {
                 let pace = if subject.terminate { Pace::millis(500, 15_000) } else { Pace::millis(2_000, 60_000) };
                 subject.backoff.fail(Timestamp::now(), pace);
+                if !subject.terminate {
+                    subject.backoff.until = subject.backoff.until.max(self.next_describe);
+                }
             }
             subject.seen = seen;
             changed

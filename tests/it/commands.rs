@@ -101,7 +101,8 @@ fn a_management_cluster_that_does_not_answer_is_not_replaced() {
 #[test]
 fn init_installs_the_api_and_can_be_repeated() {
     let world = World::without_manager();
-    world.kubectl("delete crd --all").ok();
+    world.kubectl("delete validatingadmissionpolicybinding drover-keep-api").ok();
+    until("it is allowed", || world.kubectl("delete crd --all"), |ran| ran.status == 0);
     until(
         "the API has gone",
         || world.home.drover("describe cluster demo").stderr,

@@ -19,7 +19,7 @@ use crate::{
 /// The most Machines in one launch.
 const LARGEST: usize = 500;
 /// The longest that a Machine waits for its pool to create the rest.
-const GATHER: SignedDuration = SignedDuration::from_secs(10);
+const GATHER: SignedDuration = SignedDuration::from_secs(60);
 /// A VM that has not joined by now never will, and its token is left to lapse.
 const JOIN_WINDOW: SignedDuration = SignedDuration::from_hours(2);
 
