@@ -70,8 +70,13 @@ fn a_thousand_machines_cost_six_writes_each_and_then_nothing() {
 #[test]
 fn a_machine_deleted_while_its_launch_is_unanswered_waits_for_its_vm_to_end() {
     let mut world = World::new();
+    // The manager learns what the cloud offers while that still answers.
+    let solo = [machine("solo", json!({"vm": {"image": {"id": "stock"}}}))];
+    world.apply(&solo);
+    world.until("machines/solo", "Ready");
+    world.kubectl("delete machine solo").ok();
     world.faults(json!({"loseReplies": 1.0, "invisibleFor": "1h"}));
-    world.apply(&[machine("solo", json!({}))]);
+    world.apply(&solo);
     until_eq("the VM exists", || world.running().len(), 1);
     world.kubectl("delete machine solo --wait=false").ok();
     world.restart_manager();
@@ -83,7 +88,7 @@ fn a_machine_deleted_while_its_launch_is_unanswered_waits_for_its_vm_to_end() {
     assert!(world.get("machines/solo").is_object(), "a VM that is not listed yet is not gone");
     world.faults(json!({}));
     until("it has gone", || world.get("machines/solo"), Value::is_null);
-    assert_eq!((world.vms().len(), world.running().len(), world.list("nodes").len()), (1, 0, 0));
+    assert_eq!((world.vms().len(), world.running().len(), world.list("nodes").len()), (2, 0, 0));
 }
 
 #[test]
