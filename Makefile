@@ -1,9 +1,10 @@
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 DROVER := $(RELEASE)/drover
 IMAGE := drover:latest
+SEEDS := 0..10000
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-long lint generate setup release dist image
+.PHONY: demo test test-long simulate chaos bench lint generate setup release dist image
 
 ## Installs what is missing, builds drover, creates a cluster of real nodes on this host, and scales it.
 demo: setup
@@ -23,7 +24,19 @@ test:
 ## The runs on real nodes that are too slow for `make test`.
 test-long:
 	scripts/setup test
-	cargo test --locked --test it -- --ignored
+	cargo test --locked --test it -- --ignored --skip chaos
+
+## The controllers in a seeded world in memory. `make test` runs only the first few seeds.
+simulate:
+	DROVER_SEEDS=$(SEEDS) cargo test --locked --release --package drover-controllers --lib no_seed -- --nocapture
+
+## Ten minutes of edits and faults, with the real binaries.
+chaos: setup
+	cargo test --locked --test it chaos -- --ignored --nocapture
+
+## It needs a quiet machine. PARTS chooses among those in bench/main.rs.
+bench: setup
+	cargo bench --locked --package drover --bench bench -- $(PARTS)
 
 lint:
 	scripts/setup lint

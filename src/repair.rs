@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use clap::Args;
-use drover_api::{Amount, ConditionMatch, RepairAction, Span};
+use drover_api::{Amount, ConditionMatch, RepairAction, Span, Timestamp};
 use drover_repairer::{Decision, Options, Policy};
 use serde_json::json;
 
@@ -61,7 +61,9 @@ pub async fn run(target: &Target, options: RepairOptions) -> Result<()> {
     let management = Management::connect(target).await?;
     let namespace = (target.namespace.is_some() || cluster.is_some()).then(|| management.namespace.clone());
     let defaults = Policy { unhealthy_after, join_timeout, max_unhealthy, steps, conditions };
-    let findings = drover_repairer::run(&management.client, &Options { namespace, cluster, dry_run, defaults }).await?;
+    let findings =
+        drover_repairer::run(&management.client, &Options { namespace, cluster, dry_run, defaults }, Timestamp::now())
+            .await?;
     if output.is_json() {
         return terminal::print_json(&findings);
     }
@@ -84,7 +86,7 @@ pub async fn every(period: Span, client: kube::Client, namespace: Option<String>
     let options = Options { namespace, ..Options::default() };
     loop {
         tokio::time::sleep(period.as_std()).await;
-        match drover_repairer::run(&client, &options).await {
+        match drover_repairer::run(&client, &options, Timestamp::now()).await {
             Ok(findings) => {
                 for found in
                     findings.iter().filter(|found| matches!(found.decision, Decision::Reboot | Decision::Recreate))

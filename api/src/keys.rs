@@ -27,6 +27,8 @@ pub const REQUESTED_BY: &str = "cluster.drover.dev/requested-by";
 pub const REVISION: &str = "cluster.drover.dev/revision";
 /// On a MachineSet: the image ids that its image's name has been pinned to, by architecture.
 pub const IMAGES: &str = "cluster.drover.dev/images";
+/// A digest of the `vm.image` that they were pinned for. A lone set's can change.
+pub const IMAGES_FOR: &str = "cluster.drover.dev/images-for";
 /// The checksum that a pool's budget allows this Machine to update to.
 pub const UPDATE_GRANTED: &str = "cluster.drover.dev/update-granted";
 /// On a Machine that only stands in while others are updated in place.

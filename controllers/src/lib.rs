@@ -27,6 +27,8 @@ mod managed;
 mod pool;
 mod relist;
 mod runtime;
+#[cfg(test)]
+mod simulation;
 mod site;
 mod telemetry;
 mod vms;

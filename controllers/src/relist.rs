@@ -14,7 +14,7 @@ use kube::{
 
 use crate::{
     context::{Context, group},
-    runtime::{Backoff, Key, Next, Pace, Result, api, cloud},
+    runtime::{self, Backoff, Key, Next, Pace, Result, api, cloud, outside},
     site::{Cloud, Site},
     vms::{self, Want},
     wiring,
@@ -64,13 +64,13 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     let Some((cluster, site)) = cx.cluster(&key).filter(|(cluster, _)| is_active(cluster)) else {
         return Ok(Next::default());
     };
-    let (settings, now) = (&cluster.spec.relist, Timestamp::now());
+    let (settings, now) = (&cluster.spec.relist, runtime::now());
     let period = settings.duration.unwrap_or(Span::minutes(15)).0.max(SignedDuration::from_secs(1));
     let (is_requested, due) = {
         let mut memory = site.relist.lock();
         let answered = memory.result.as_ref().map_or(cluster.record().relisted, |result| result.requests);
         // Clusters that started together must not all relist together.
-        let last = *memory.last.get_or_insert_with(|| now - period.mul_f64(rand::random_range(0.0..0.25)));
+        let last = *memory.last.get_or_insert_with(|| now - period.mul_f64(outside::chance() / 4.0));
         let timed = (settings.behavior == RelistBehavior::Duration).then(|| last + period);
         (
             settings.requests > answered,
@@ -128,7 +128,7 @@ async fn relist(cx: &Context, cluster: &Cluster, site: &Site, prune: bool) -> Re
     if suspects.is_empty() {
         return Ok(Vec::new());
     }
-    let (owners, now) = (read_owners(cx, site).await?, Timestamp::now());
+    let (owners, now) = (read_owners(cx, site).await?, runtime::now());
     for vm in suspects.iter().filter(|vm| judge(vm, &owners, prune, now) == Fate::End) {
         tracing::warn!(vm = vm.provider_id, "ending a VM that has no Machine");
         vms::ask(cx, site, &vm.provider_id, Want::Terminate, vm.launched_at);

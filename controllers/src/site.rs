@@ -3,10 +3,10 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use drover_api::{Cluster, Version};
+use drover_api::{Cluster, Timestamp, Version};
 use drover_provider::{ClusterRef, Infrastructure, Provider};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -15,7 +15,7 @@ use crate::{
     cluster,
     context::{Context, group},
     control_plane, launch, machine,
-    runtime::{Key, cloud},
+    runtime::{self, Key, cloud, since},
     vms,
     workload::{Link, LinkTask},
 };
@@ -44,7 +44,7 @@ pub struct Site {
     pub looks: Mutex<HashMap<String, machine::Look>>,
     pub etcd: Mutex<control_plane::Memory>,
     /// Whether the namespace is being deleted, and when that was read. It is asked only for a protected cluster.
-    pub namespace_is_going: Mutex<Option<(bool, Instant)>>,
+    pub namespace_is_going: Mutex<Option<(bool, Timestamp)>>,
     connection: Mutex<Option<Connection>>,
 }
 
@@ -53,7 +53,7 @@ struct Connection {
     provider: Arc<dyn Provider>,
     /// Of the spec that it was made for.
     generation: Option<i64>,
-    made: Instant,
+    made: Timestamp,
 }
 
 /// A provider, and the cluster that it is called for.
@@ -69,13 +69,13 @@ impl Cloud {
             .connection
             .lock()
             .clone()
-            .filter(|known| known.generation == generation && known.made.elapsed() < REREAD_SECRET);
+            .filter(|known| known.generation == generation && since(known.made) < REREAD_SECRET);
         if let Some(Connection { provider, .. }) = known {
             return Ok(Self { provider, cluster: cluster.into() });
         }
         let secret = cluster::Secrets::of(cx, cluster).credentials().await?;
         let provider = cloud("connect", cx.connector.connect(cluster, &secret)).await?;
-        *site.connection.lock() = Some(Connection { provider: provider.clone(), generation, made: Instant::now() });
+        *site.connection.lock() = Some(Connection { provider: provider.clone(), generation, made: runtime::now() });
         Ok(Self { provider, cluster: cluster.into() })
     }
 }
@@ -144,9 +144,9 @@ impl Site {
 
     /// Kubernetes waits five seconds between marking a namespace and deleting what is in it, so a recent answer holds.
     pub async fn look_at_namespace(&self, cx: &Context) -> crate::runtime::Result<()> {
-        if self.namespace_is_going.lock().is_none_or(|(_, read)| read.elapsed() > Duration::from_secs(1)) {
+        if self.namespace_is_going.lock().is_none_or(|(_, read)| since(read) > Duration::from_secs(1)) {
             let (namespaces, asked) =
-                (kube::Api::<k8s_openapi::api::core::v1::Namespace>::all(cx.client.clone()), Instant::now());
+                (kube::Api::<k8s_openapi::api::core::v1::Namespace>::all(cx.client.clone()), runtime::now());
             let namespace = crate::runtime::api(namespaces.get_metadata(self.key.namespace())).await?;
             *self.namespace_is_going.lock() = Some((namespace.metadata.deletion_timestamp.is_some(), asked));
         }

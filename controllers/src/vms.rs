@@ -14,7 +14,7 @@ use drover_provider::{Error, TagChange, Vm, VmState};
 
 use crate::{
     context::{Context, group},
-    runtime::{Backoff, Key, Next, Pace, Result, cloud},
+    runtime::{self, Backoff, Key, Next, Pace, Result, cloud, since},
     site::{Cloud, Site},
     wiring,
 };
@@ -55,8 +55,8 @@ struct Subject {
 
 #[derive(Default)]
 pub struct Memory {
-    subjects: HashMap<String, Subject>,
-    orders: HashMap<String, Pending>,
+    subjects: BTreeMap<String, Subject>,
+    orders: BTreeMap<String, Pending>,
     next_consoles: Timestamp,
     /// The more VMs are watched, the less often.
     next_describe: Timestamp,
@@ -153,7 +153,7 @@ impl Memory {
                 subject.backoff.until = asked + LINGER;
             } else {
                 let pace = if subject.terminate { Pace::millis(500, 15_000) } else { Pace::millis(2_000, 60_000) };
-                subject.backoff.fail(Timestamp::now(), pace);
+                subject.backoff.fail(runtime::now(), pace);
                 if !subject.terminate {
                     subject.backoff.until = subject.backoff.until.max(self.next_describe);
                 }
@@ -178,7 +178,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     };
     let mut rest = Duration::ZERO;
     for terminate in [true, false] {
-        let asked = Timestamp::now();
+        let asked = runtime::now();
         let ids = site.vms.lock().batch(terminate, asked);
         if ids.is_empty() {
             continue;
@@ -202,9 +202,9 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     if carry_out_orders(&cx, &cluster, &site).await {
         rest = GATHER;
     }
-    let began = std::time::Instant::now();
+    let began = runtime::now();
     let orphans = tidy(&cx, &site);
-    let scan = began.elapsed();
+    let scan = since(began);
     if let Some(workload) = site.link().workload() {
         for node in orphans.iter().filter_map(|identity| workload.node(identity)) {
             workload.nodes.delete(&node.metadata).await?;
@@ -218,7 +218,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
 
 /// Makes one call for all the VMs that have the same order. Returns whether it made any.
 async fn carry_out_orders(cx: &Context, cluster: &drover_api::Cluster, site: &Site) -> bool {
-    let (mut batches, now) = (BTreeMap::<Order, Vec<String>>::new(), Timestamp::now());
+    let (mut batches, now) = (BTreeMap::<Order, Vec<String>>::new(), runtime::now());
     for (id, pending) in site.vms.lock().open_orders().filter(|(_, pending)| pending.backoff.is_due(now)) {
         batches.entry(pending.order.clone()).or_default().push(id.clone());
     }
@@ -256,7 +256,7 @@ async fn carry_out_orders(cx: &Context, cluster: &drover_api::Cluster, site: &Si
         let outcome = cloud(name, call).await;
         // One wait for the whole batch keeps it one batch.
         let mut backoff = site.vms.lock().orders.get(&ids[0]).map(|pending| pending.backoff).unwrap_or_default();
-        backoff.fail(Timestamp::now(), Pace::millis(1_000, 120_000));
+        backoff.fail(runtime::now(), Pace::millis(1_000, 120_000));
         for id in ids {
             if let Some(pending) = site.vms.lock().orders.get_mut(id).filter(|pending| pending.order == *order) {
                 (pending.outcome, pending.backoff) = (Some(outcome.clone()), backoff);
@@ -269,7 +269,7 @@ async fn carry_out_orders(cx: &Context, cluster: &drover_api::Cluster, site: &Si
 
 /// Forgets VMs that nobody asks about any more, and returns the ended ones that have no Machine to delete their Node.
 fn tidy(cx: &Context, site: &Site) -> Vec<String> {
-    let now = Timestamp::now();
+    let now = runtime::now();
     let mut orphans = Vec::new();
     let has_machine =
         |id: &str| cx.machines.has_any(&group::vm(&site.key, &names::vm_identity(id).unwrap_or_default()));

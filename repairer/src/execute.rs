@@ -1,15 +1,12 @@
 //! Stores the requests. Each write names the version that was read, so runs that overlap cannot both ask.
 
 use anyhow::{Context, Result};
-use drover_api::{API_VERSION, Machine, RepairAction, Timestamp, keys, to_json};
-use k8s_openapi::{
-    api::{core::v1::ObjectReference, events::v1::Event},
-    apimachinery::pkg::apis::meta::v1::MicroTime,
-};
+use drover_api::{API_VERSION, Machine, RepairAction, Timestamp, keys, to_json, warning};
+use k8s_openapi::api::{core::v1::ObjectReference, events::v1::Event};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
-    core::{GroupVersionKind, ObjectMeta},
+    core::GroupVersionKind,
 };
 use serde_json::{Value, json};
 
@@ -17,7 +14,7 @@ use crate::{Decision, Finding, observe::Pool, plan::Plan};
 
 const NAME: &str = "drover-repairer";
 
-pub async fn ask(client: &Client, pool: &Pool, plan: &mut Plan) -> Result<()> {
+pub async fn ask(client: &Client, pool: &Pool, plan: &mut Plan, now: Timestamp) -> Result<()> {
     let overtaken = || Decision::Wait("it has changed since it was read, so the next run decides".into());
     // The streak first, so that a run that is cut short cannot recreate without counting.
     let longest = plan.streaks.iter().flatten().max_by_key(|streak| streak.count);
@@ -34,7 +31,7 @@ pub async fn ask(client: &Client, pool: &Pool, plan: &mut Plan) -> Result<()> {
             Decision::Recreate => RepairAction::Recreate,
             Decision::Wait(_) | Decision::Hold(_) => continue,
         };
-        let mut annotations = json!({keys::REPAIR_ASKED: Timestamp::now()});
+        let mut annotations = json!({keys::REPAIR_ASKED: now});
         streak
             .iter()
             .filter(|_| pool.owner.is_none())
@@ -48,7 +45,7 @@ pub async fn ask(client: &Client, pool: &Pool, plan: &mut Plan) -> Result<()> {
         let request = json!({"metadata": {"annotations": annotations}, "spec": {"repair": {"action": action, "requests": requests}}});
         let target = ObjectReference { resource_version: machine.resource_version(), ..machine.object_ref(&()) };
         if (may_recreate || action == RepairAction::Reboot) && patch(client, &target, request).await? {
-            tell(client, machine, finding, action).await?;
+            tell(client, machine, finding, action, now).await?;
         } else {
             finding.decision = overtaken();
         }
@@ -76,19 +73,14 @@ async fn patch(client: &Client, object: &ObjectReference, mut patch: Value) -> R
     }
 }
 
-async fn tell(client: &Client, machine: &Machine, finding: &Finding, action: RepairAction) -> Result<()> {
-    let event = Event {
-        metadata: ObjectMeta { generate_name: Some(format!("{}-", finding.machine)), ..ObjectMeta::default() },
-        regarding: Some(machine.object_ref(&())),
-        event_time: Some(MicroTime(Timestamp::now())),
-        type_: Some("Warning".into()),
-        reason: Some(format!("{action:?}Requested")),
-        action: Some(format!("{action:?}")),
-        note: Some(finding.finding.clone()),
-        reporting_controller: Some(format!("{}/repairer", drover_api::GROUP)),
-        reporting_instance: Some(NAME.into()),
-        ..Event::default()
-    };
+async fn tell(
+    client: &Client,
+    machine: &Machine,
+    finding: &Finding,
+    action: RepairAction,
+    now: Timestamp,
+) -> Result<()> {
+    let event = warning(machine, NAME, &format!("{action:?}Requested"), &finding.finding, now);
     let created =
         Api::<Event>::namespaced(client.clone(), &finding.namespace).create(&PostParams::default(), &event).await;
     created

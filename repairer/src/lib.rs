@@ -55,12 +55,12 @@ pub struct Options {
 }
 
 /// One finding for each Machine that is down.
-pub async fn run(client: &kube::Client, options: &Options) -> Result<Vec<Finding>> {
+pub async fn run(client: &kube::Client, options: &Options, now: Timestamp) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
-    for pool in observe::pools(client, options).await? {
-        let mut plan = plan::plan(&pool, Timestamp::now());
+    for pool in observe::pools(client, options, now).await? {
+        let mut plan = plan::plan(&pool, now);
         if !options.dry_run {
-            execute::ask(client, &pool, &mut plan).await?;
+            execute::ask(client, &pool, &mut plan, now).await?;
         }
         findings.extend(plan.findings);
     }

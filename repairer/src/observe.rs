@@ -64,7 +64,7 @@ struct Page<'a> {
     items: Vec<&'a serde_json::value::RawValue>,
 }
 
-async fn has_manager(client: &Client, scope: Option<&str>) -> Result<bool> {
+async fn has_manager(client: &Client, scope: Option<&str>, now: Timestamp) -> Result<bool> {
     // The manager's clock and ours may differ.
     const SLACK: SignedDuration = SignedDuration::from_secs(5);
     let (namespace, name) = keys::lease(scope);
@@ -77,7 +77,7 @@ async fn has_manager(client: &Client, scope: Option<&str>) -> Result<bool> {
         .filter(|spec| spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty()));
     let lapses = lapses
         .and_then(|spec| Some(spec.renew_time?.0 + SignedDuration::from_secs(spec.lease_duration_seconds?.into())));
-    Ok(lapses.is_some_and(|lapses| Timestamp::now() < lapses + SLACK))
+    Ok(lapses.is_some_and(|lapses| now < lapses + SLACK))
 }
 
 struct Surroundings {
@@ -105,7 +105,7 @@ fn surroundings(cluster: &Cluster, has_manager: bool) -> Surroundings {
     Surroundings { hold, answers_since: ready.map(|ready| ready.last_transition_time.0).unwrap_or_default() }
 }
 
-pub async fn pools(client: &Client, options: &Options) -> Result<Vec<Pool>> {
+pub async fn pools(client: &Client, options: &Options, now: Timestamp) -> Result<Vec<Pool>> {
     let (mut clusters, mut deployments, mut sets) = (Vec::new(), Vec::new(), Vec::new());
     futures::future::try_join3(
         each(client, options, "metadata.name", |cluster: Cluster| clusters.push(cluster)),
@@ -124,7 +124,7 @@ pub async fn pools(client: &Client, options: &Options) -> Result<Vec<Pool>> {
         if !managed.contains_key(&namespace) {
             managed.insert(
                 namespace.clone(),
-                has_manager(client, Some(&namespace)).await? || has_manager(client, None).await?,
+                has_manager(client, Some(&namespace), now).await? || has_manager(client, None, now).await?,
             );
         }
         places.insert((cluster.namespace(), cluster.name_any()), surroundings(cluster, managed[&namespace]));
@@ -184,7 +184,6 @@ pub async fn pools(client: &Client, options: &Options) -> Result<Vec<Pool>> {
         })
         .collect();
 
-    let now = Timestamp::now();
     let sort = |mut machine: Machine| {
         let pool = match keys::owner_uid(machine.meta()) {
             Some(set) => pool_of_set.get(set).and_then(|pool| pools.get_mut(*pool)),

@@ -104,7 +104,7 @@ fn cipher(key: &str) -> Option<aead::LessSafeKey> {
     Some(aead::LessSafeKey::new(aead::UnboundKey::new(&aead::AES_256_GCM, &hex::decode(key).ok()?).ok()?))
 }
 
-fn encrypt(text: &str, key: &str) -> Option<Vec<u8>> {
+pub fn encrypt(text: &str, key: &str) -> Option<Vec<u8>> {
     let (nonce, mut body) = (rand::random::<[u8; aead::NONCE_LEN]>(), text.as_bytes().to_vec());
     cipher(key)?
         .seal_in_place_append_tag(aead::Nonce::assume_unique_for_key(nonce), aead::Aad::empty(), &mut body)

@@ -5,7 +5,7 @@ mod members;
 mod plan;
 mod secrets;
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use drover_api::{
     Cluster, ClusterRecord, ClusterStatus, ErrorCode, SignedDuration, State, Timestamp, Verdict, keys, names, to_json,
@@ -19,7 +19,7 @@ use crate::{
     bootstrap::claim,
     context::{Context, group},
     launch::Launch,
-    runtime::{Backoff, Error, Key, Next, Pace, Result, api, cloud, finalizers},
+    runtime::{self, Backoff, Error, Key, Next, Pace, Result, api, cloud, finalizers, since},
     site::{Cloud, Site},
     workload::{Link, LinkTask, leftovers},
 };
@@ -57,9 +57,9 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         }
         return Ok(Next::default());
     };
-    let began = Instant::now();
+    let began = runtime::now();
     let seen = observe(&cx, &cluster, &site);
-    let scan = began.elapsed();
+    let scan = since(began);
     if seen.view.existing || seen.view.initialized {
         site.link_task.lock().get_or_insert_with(|| LinkTask::start(cx.clone(), &site, cluster.kubeconfig_secret()));
     }
@@ -76,7 +76,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         Step::Report(verdict) => {
             executor.report(verdict).await?;
             // While Machines are being deleted, one of them may stall without anything else changing.
-            let recheck = seen.view.deleting.then(|| Timestamp::now() + SignedDuration::from_secs(5));
+            let recheck = seen.view.deleting.then(|| runtime::now() + SignedDuration::from_secs(5));
             return Ok(Next::at(recheck.or(site.cluster.lock().renewal())).after_scan(scan));
         }
         Step::Rest => return Ok(Next::default()),
@@ -104,7 +104,7 @@ fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> 
             memory.retry = Backoff::default();
             memory.refresh();
         }
-        if memory.renewal().is_some_and(|due| Timestamp::now() >= due) {
+        if memory.renewal().is_some_and(|due| runtime::now() >= due) {
             memory.has_infrastructure = false;
         }
         (memory.has_infrastructure, memory.is_furnished, memory.api_servers.as_ref() == Some(&api_servers))
@@ -177,7 +177,7 @@ impl Executor<'_> {
     /// Runs a step that calls the provider, backs off if it fails, and reports why.
     async fn paced(&self, reason: &str, step: impl Future<Output = Result<()>>) -> Result<Next> {
         let retry = self.site.cluster.lock().retry;
-        if !retry.is_due(Timestamp::now()) {
+        if !retry.is_due(runtime::now()) {
             return Ok(Next::at(retry.until));
         }
         let Err(error) = step.await else {
@@ -194,7 +194,7 @@ impl Executor<'_> {
         };
         tracing::warn!(%error, "will try again");
         let pace = if verdict.reason == reason { Pace::millis(250, 15_000) } else { Pace::millis(2_000, 60_000) };
-        self.site.cluster.lock().retry.fail(Timestamp::now(), pace);
+        self.site.cluster.lock().retry.fail(runtime::now(), pace);
         let answers = self.site.link().workload().is_some() && self.cluster.metadata.deletion_timestamp.is_none();
         // A cloud words the same error anew each time.
         let said = self.cluster.status.as_ref().and_then(|status| Verdict::read(&status.conditions));
@@ -214,8 +214,11 @@ impl Executor<'_> {
         *self.site.infrastructure.lock() = Some(Arc::new(infrastructure));
         // This needs no link, so it also mends a kubeconfig that expired while no manager ran.
         if let Some(url) = url.filter(|_| self.cluster.record().initialized) {
-            let expires = Secrets::of(self.cx, self.cluster).renew_kubeconfig(&url, Timestamp::now()).await?;
-            self.site.cluster.lock().kubeconfig_expires = expires;
+            let expires = Secrets::of(self.cx, self.cluster).renew_kubeconfig(&url, runtime::now()).await?;
+            let before = std::mem::replace(&mut self.site.cluster.lock().kubeconfig_expires, expires);
+            if before.is_some() && before != expires {
+                self.site.reconnect(self.cx);
+            }
         }
         self.site.cluster.lock().has_infrastructure = true;
         self.cx.queues.launch.wake(&self.site.key);
@@ -258,7 +261,7 @@ impl Executor<'_> {
     }
 
     async fn clear(&self) -> Result<Next> {
-        let (link, now) = (self.site.link(), Timestamp::now());
+        let (link, now) = (self.site.link(), runtime::now());
         let is_late =
             self.cluster.metadata.deletion_timestamp.as_ref().is_some_and(|asked| now > asked.0 + CLEAR_WITHIN);
         match &link {
@@ -288,7 +291,7 @@ impl Executor<'_> {
     }
 
     async fn claim(&self) -> Result<Next> {
-        let (name, now) = (self.site.key.name(), Timestamp::now());
+        let (name, now) = (self.site.key.name(), runtime::now());
         let endpoint = self.site.infrastructure.lock().as_ref().and_then(|made| made.endpoint.clone());
         let (Some(launch), Some(endpoint)) = (init_launch(self.cx, &self.site.key), endpoint) else {
             return Ok(Next::default());
@@ -308,7 +311,7 @@ impl Executor<'_> {
                     self.report(Verdict::working("WaitingForControlPlane", why)).await?;
                     let wait = (now.duration_since(launch.created()) / 60)
                         .clamp(SignedDuration::from_millis(250), SignedDuration::from_secs(15));
-                    return Ok(Next::at(Timestamp::now() + wait));
+                    return Ok(Next::at(runtime::now() + wait));
                 }
             };
         let secrets = Secrets::of(self.cx, self.cluster);
@@ -377,7 +380,7 @@ impl Executor<'_> {
                 .kubeconfig_expires
                 .map(drover_api::api_time)
                 .or(before.kubeconfig_expires.clone()),
-            conditions: verdict.conditions(&before.conditions, meta.generation, Timestamp::now()),
+            conditions: verdict.conditions(&before.conditions, meta.generation, runtime::now()),
             observed_generation: meta.generation,
         };
         if status == before { Ok(()) } else { self.cx.clusters.set_status(meta, &status).await }

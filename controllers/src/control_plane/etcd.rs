@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client, api::AttachParams};
+use kube::{Api, Client};
 use serde::Deserialize;
-use tokio::io::AsyncReadExt;
 
 use super::gate::EtcdMember;
-use crate::runtime::{Error, Result, api};
+use crate::runtime::{Error, Result, api, outside};
 
 const ETCDCTL: &str = "etcdctl --cacert=/etc/kubernetes/pki/etcd/ca.crt --cert=/etc/kubernetes/pki/etcd/healthcheck-client.crt \
                        --key=/etc/kubernetes/pki/etcd/healthcheck-client.key --write-out=json --dial-timeout=2s --command-timeout=2s";
@@ -122,20 +121,8 @@ impl Etcd {
             .chain(command.split(' '))
             .map(String::from)
             .collect::<Vec<_>>();
-        let (mut output, mut complaints) = (String::new(), String::new());
-        let exec = async {
-            let mut process = self
-                .pods
-                .exec(&self.pod, words, &AttachParams::default().container("etcd").stdout(true).stderr(true))
-                .await?;
-            let status = process.take_status();
-            if let (Some(mut stdout), Some(mut stderr)) = (process.stdout(), process.stderr()) {
-                tokio::try_join!(stdout.read_to_string(&mut output), stderr.read_to_string(&mut complaints))
-                    .map_err(kube::Error::ReadEvents)?;
-            }
-            Ok(futures::future::OptionFuture::from(status).await.flatten().and_then(|status| status.status))
-        };
-        if api(exec).await?.as_deref() == Some("Success") || !output.trim().is_empty() {
+        let (succeeded, output, complaints) = api(outside::exec(&self.pods, &self.pod, "etcd", words)).await?;
+        if succeeded || !output.trim().is_empty() {
             return Ok(output);
         }
         Err(Error::Unanswered(format!(

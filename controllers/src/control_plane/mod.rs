@@ -7,7 +7,7 @@ pub mod settings;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use drover_api::{Cluster, Machine, SignedDuration, State, Step, Timestamp, Verdict, Version, keys, names};
+use drover_api::{Cluster, Machine, SignedDuration, State, Step, Verdict, Version, keys, names};
 use drover_provider::VmState;
 use etcd::Etcd;
 pub use gate::Clearance;
@@ -17,7 +17,7 @@ use kube::ResourceExt;
 use crate::{
     context::{Context, group},
     launch,
-    runtime::{Backoff, Key, Next, Pace, Result, cloud},
+    runtime::{self, Backoff, Key, Next, Pace, Result, cloud},
     site::{Cloud, Site},
     wiring,
     workload::Workload,
@@ -59,7 +59,7 @@ fn seat(cx: &Context, machine: &Machine) -> Seat {
         || (machine.is_deleting() && machine.node_name().is_some());
     let joining_since = match (&record, launch::of_machine(cx, machine)) {
         (Some(record), _) if !has_joined => Some(record.launched_at),
-        (None, Some(_)) => Some(Timestamp::now()),
+        (None, Some(_)) => Some(runtime::now()),
         _ => None,
     };
     let member = record.map(|record| machine.node_name().unwrap_or(member_name(&record.provider_id)).to_owned());
@@ -110,7 +110,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         Ok(etcd) => {
             let vm_is_gone = confirm_gone(&cx, &cluster, &site, etcd, &seats).await?;
             gate::plan(&Observed {
-                now: Timestamp::now(),
+                now: runtime::now(),
                 members: &etcd.members,
                 seats: &seats,
                 wanted: wanted(&cx, &machines),
@@ -138,11 +138,11 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         }
         _ => {
             let mut memory = site.etcd.lock();
-            memory.again.fail(Timestamp::now(), Pace::millis(1_000, 20_000));
+            memory.again.fail(runtime::now(), Pace::millis(1_000, 20_000));
             return Ok(Next { rest: std::time::Duration::from_millis(200), ..Next::at(memory.again.until) });
         }
     }
-    Ok(Next::at(Timestamp::now() + SignedDuration::from_millis(200)))
+    Ok(Next::at(runtime::now() + SignedDuration::from_millis(200)))
 }
 
 /// The Nodes on which to run etcdctl: those that are Ready, and first those that stay.

@@ -10,9 +10,9 @@ mod offers;
 mod plan;
 mod record;
 
-use std::{collections::HashSet, sync::Arc, time::Instant};
+use std::{collections::HashSet, sync::Arc};
 
-use drover_api::{Cluster, Fingerprint, Machine, SignedDuration, State, Timestamp, keys, to_json};
+use drover_api::{Cluster, Fingerprint, Machine, SignedDuration, State, keys, to_json};
 use drover_provider::{LaunchRequest, Offer, Placement};
 use futures::{StreamExt, stream};
 pub use offers::{Offers, newer_image};
@@ -24,7 +24,7 @@ use serde_json::json;
 use crate::{
     bootstrap::{self, Boot, Mode, Token, claim, token::random_text},
     context::{Context, group},
-    runtime::{Error, Key, Next, Pace, Result, cloud},
+    runtime::{self, Error, Key, Next, Pace, Result, cloud, since},
     site::{Cloud, ClusterView, Site},
     vms::{self, Want},
     wiring,
@@ -50,10 +50,10 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         return Ok(Next::default());
     };
     cx.launches.settle().await?;
-    let began = Instant::now();
+    let began = runtime::now();
     let launcher = Launcher { view: site.view(&cx, &cluster), cx: &cx, cluster: &cluster, site: &site };
     let plan = launcher.plan();
-    let scan = began.elapsed();
+    let scan = since(began);
 
     let acts = plan.actions.iter().any(|action| !matches!(action, Action::End(..)));
     let results = stream::iter(plan.actions).map(|action| launcher.act(action)).buffer_unordered(CALLS_AT_ONCE);
@@ -70,7 +70,7 @@ struct Launcher<'a> {
 
 impl Launcher<'_> {
     fn plan(&self) -> plan::Plan {
-        let (cx, now) = (self.cx, Timestamp::now());
+        let (cx, now) = (self.cx, runtime::now());
         let entries = cx.launches.entries_in(&group::cluster(&self.site.key));
         let launches: Vec<_> = entries.iter().flatten().map(|launch| (launch.clone(), self.fates(launch))).collect();
         let unbound = cx.machines.all_in(&group::unbound(&self.site.key));
@@ -158,7 +158,7 @@ impl Launcher<'_> {
             Ok(()) => progress.retry = Default::default(),
             Err(error) => {
                 tracing::warn!(launch = launch.frozen.request.id, %error, "will try again");
-                progress.retry.fail(Timestamp::now(), RETRY);
+                progress.retry.fail(runtime::now(), RETRY);
             }
         });
         Ok(())
@@ -180,7 +180,7 @@ impl Launcher<'_> {
             Err(Error::Provider(error)) => {
                 let (shape, mut memory) = (shape(&first.spec.config), self.site.launcher.lock());
                 let backoff = memory.lookups.entry(shape.clone()).or_default();
-                backoff.fail(Timestamp::now(), RETRY);
+                backoff.fail(runtime::now(), RETRY);
                 let worth_telling = !error.code.is_transient() || backoff.failures > 4;
                 drop(memory);
                 if worth_telling {
@@ -191,7 +191,7 @@ impl Launcher<'_> {
             other => other?,
         };
         let secret = frozen.secret(&self.cluster.metadata, &self.cluster.record().id);
-        self.site.launcher.lock().next_round = Timestamp::now() + ROUND;
+        self.site.launcher.lock().next_round = runtime::now() + ROUND;
         self.cx.launches.create(&secret.metadata, &secret).await?;
         self.site.launcher.lock().progress.entry(frozen.request.id).or_default().unsent = true;
         Ok(())
@@ -245,7 +245,7 @@ impl Launcher<'_> {
     }
 
     async fn send(&self, launch: &Launch) -> Result<()> {
-        let (request, now) = (&launch.frozen.request, Timestamp::now());
+        let (request, now) = (&launch.frozen.request, runtime::now());
         let (unsent, extended) = self.progress(launch, |progress| (progress.unsent, progress.token_extended));
         let mut listed_by_now = false;
         let call = async {
@@ -272,12 +272,12 @@ impl Launcher<'_> {
             self.progress(launch, |progress| progress.unsent = false);
             let answer = cloud("launch", provider.launch(&cluster, request)).await;
             if answer.as_ref().err().is_none_or(|error| error.code == drover_api::ErrorCode::Unavailable) {
-                self.progress(launch, |progress| progress.in_doubt_since = Some(Timestamp::now()));
+                self.progress(launch, |progress| progress.in_doubt_since = Some(runtime::now()));
             }
             answer
         };
         let empty = || drover_provider::Error::unavailable("the provider launched no VM and gave no reason");
-        match call.await.and_then(|vms| Outcome::of(vms, Timestamp::now()).ok_or_else(empty)) {
+        match call.await.and_then(|vms| Outcome::of(vms, runtime::now()).ok_or_else(empty)) {
             Ok(outcome) => {
                 tracing::info!(launch = request.id, vms = outcome.vms.len(), "launched");
                 if let Some(refusals) = self.site.launcher.lock().refusals.get_mut(&launch.frozen.shape) {
@@ -308,10 +308,10 @@ impl Launcher<'_> {
             if is_final {
                 let mut memory = self.site.launcher.lock();
                 let cooling = &mut memory.refusals.entry(launch.frozen.shape.clone()).or_default().cooling;
-                cooling.entry(launch.frozen.choice.clone()).or_default().fail(Timestamp::now(), COOL_DOWN);
+                cooling.entry(launch.frozen.choice.clone()).or_default().fail(runtime::now(), COOL_DOWN);
             }
             // One lost or throttled call is not worth a write to every Machine.
-            if !error.code.is_transient() || Timestamp::now() > launch.created() + SignedDuration::from_secs(5) {
+            if !error.code.is_transient() || runtime::now() > launch.created() + SignedDuration::from_secs(5) {
                 self.tell(&launch.frozen.shape, &error);
             }
         }
@@ -340,7 +340,7 @@ impl Launcher<'_> {
     }
 
     async fn extend_token(&self, launch: &Launch) -> Result<()> {
-        let (workload, now) = (self.site.link().workload().ok_or_else(unreachable_cluster)?, Timestamp::now());
+        let (workload, now) = (self.site.link().workload().ok_or_else(unreachable_cluster)?, runtime::now());
         if let Some(key) = &launch.frozen.certificate_key {
             let made = self.site.infrastructure.lock().clone().ok_or_else(unreachable_cluster)?;
             let (settings, version) = (&launch.frozen.kubeadm, Some(launch.frozen.request.version));

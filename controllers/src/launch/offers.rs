@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use drover_api::{Cluster, Image, Machine, MachineSet, keys, to_json};
+use drover_api::{Cluster, Image, Machine, MachineSet, keys, names, to_json};
 use drover_provider::{Architecture, Offer};
 use serde_json::json;
 
@@ -18,8 +18,14 @@ pub type Offers = HashMap<(Option<String>, Option<Image>), Offer>;
 
 pub type Pins = BTreeMap<Architecture, String>;
 
-pub fn pins(set: &MachineSet) -> Pins {
-    keys::annotation(&set.metadata, keys::IMAGES).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+fn image_digest(set: &MachineSet) -> String {
+    names::digest(&[&to_json(&set.spec.pool.template.spec.vm.image).to_string()], 10)
+}
+
+fn pins(set: &MachineSet) -> Pins {
+    let is_current = keys::annotation(&set.metadata, keys::IMAGES_FOR).is_none_or(|digest| digest == image_digest(set));
+    let stored = keys::annotation(&set.metadata, keys::IMAGES).filter(|_| is_current);
+    stored.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
 /// The offer for a launch that `machine` leads, with the image that its set has pinned.
@@ -62,9 +68,8 @@ pub async fn pinned(
     let offer = ask(image.clone(), true).await?;
     if let Some(set) = set() {
         pins.insert(offer.architecture, offer.image_id.clone());
-        cx.sets
-            .patch(&set.metadata, json!({"metadata": {"annotations": {keys::IMAGES: to_json(&pins).to_string()}}}))
-            .await?;
+        let annotations = json!({keys::IMAGES: to_json(&pins).to_string(), keys::IMAGES_FOR: image_digest(&set)});
+        cx.sets.patch(&set.metadata, json!({"metadata": {"annotations": annotations}})).await?;
     }
     Ok(offer)
 }

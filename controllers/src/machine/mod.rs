@@ -12,7 +12,7 @@ mod update;
 
 use std::sync::Arc;
 
-use drover_api::{Cluster, Machine, MachineRecord, Timestamp, keys, names, to_json};
+use drover_api::{Cluster, Machine, MachineRecord, keys, names, to_json};
 pub use errand::Look;
 use plan::{Action, NodeView, Observed};
 use serde_json::json;
@@ -21,7 +21,7 @@ pub use update::change;
 use crate::{
     context::Context,
     launch,
-    runtime::{Error, Key, Next, Result, cloud, finalizers},
+    runtime::{self, Error, Key, Next, Result, cloud, finalizers},
     site::{Cloud, Site},
     vms,
     workload::{Link, task},
@@ -98,7 +98,7 @@ fn observe<'a>(
     let record = machine.record();
     let id = machine.vm_id().filter(|_| record.is_some());
     Observed {
-        now: Timestamp::now(),
+        now: runtime::now(),
         machine,
         order: site.zip(id).and_then(|(site, id)| site.vms.lock().outcome(id)),
         look: site.zip(machine.metadata.uid.as_ref()).and_then(|(site, uid)| site.looks.lock().get(uid).cloned()),
@@ -170,7 +170,7 @@ async fn act(
             return Ok(());
         }
     };
-    cluster()?.1.looks.lock().insert(uid, Look::after(seen.look.as_ref(), subject, finding, Timestamp::now()));
+    cluster()?.1.looks.lock().insert(uid, Look::after(seen.look.as_ref(), subject, finding, runtime::now()));
     Ok(())
 }
 

@@ -24,7 +24,7 @@ mod template;
 use std::sync::Arc;
 
 use course::{Course, Decision, Facts};
-use drover_api::{Budget, MachineDeployment, SignedDuration, Timestamp, Verdict, keys, to_json};
+use drover_api::{Budget, MachineDeployment, SignedDuration, Verdict, keys, to_json};
 use kind::PoolKind;
 use kube::{Resource, ResourceExt};
 use plan::Mode;
@@ -34,7 +34,7 @@ use serde_json::json;
 
 use crate::{
     context::{Context, group},
-    runtime::{Key, Next, Result, finalizers},
+    runtime::{self, Key, Next, Result, finalizers},
 };
 
 pub async fn reconcile_set(cx: Arc<Context>, key: Key) -> Result<Next> {
@@ -130,7 +130,7 @@ pub async fn reconcile_deployment(cx: Arc<Context>, key: Key) -> Result<Next> {
                         ),
                     )
                     .await?;
-                    return Ok(Next::at(Timestamp::now() + SignedDuration::from_secs(2)));
+                    return Ok(Next::at(runtime::now() + SignedDuration::from_secs(2)));
                 }
                 None => cx.sets.create(new.meta(), &new).await?,
             }

@@ -1,6 +1,6 @@
 //! Observes one pool, and carries out its plan.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use drover_api::{
     Cluster, Machine, MachineSet, PoolStatus, Role, SignedDuration, Timestamp, Verdict, Wanted, keys, names,
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     context::{Context, group},
-    runtime::{Backoff, Entry, Key, Next, Pace, Result, entry_meta, keep_earliest, last_editor},
+    runtime::{self, Backoff, Entry, Key, Next, Pace, Result, entry_meta, keep_earliest, last_editor, since},
     site::Site,
     workload::Link,
 };
@@ -50,7 +50,6 @@ pub struct Pool<'a, P> {
     sets: Vec<Arc<MachineSet>>,
     pub machines: Vec<Entry<Machine>>,
     pub now: Timestamp,
-    began: Instant,
 }
 
 enum Write<'a> {
@@ -63,7 +62,7 @@ impl<'a, P: PoolKind> Pool<'a, P> {
     /// `None` if the pool must be left alone.
     pub async fn open(cx: &'a Context, object: &'a P, sets: Vec<Arc<MachineSet>>) -> Result<Option<Self>> {
         cx.machines.settle().await?;
-        let (spec, now, began) = (object.pool(), Timestamp::now(), Instant::now());
+        let (spec, now) = (object.pool(), runtime::now());
         let cluster_key = Key::beside(object.meta(), &spec.cluster_name);
         let (cluster, site) = cx.cluster(&cluster_key).unzip();
         let unreadable = cluster.is_none() && cx.clusters.entry(&cluster_key).is_some();
@@ -99,7 +98,7 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             queue.wake(&Key::of(object.meta()));
             return Ok(None);
         }
-        Ok(Some(Self { cx, object, site, cluster, link, sets, machines, now, began }))
+        Ok(Some(Self { cx, object, site, cluster, link, sets, machines, now }))
     }
 
     fn cluster_is_going(&self) -> bool {
@@ -321,7 +320,7 @@ impl<'a, P: PoolKind> Pool<'a, P> {
     }
 
     async fn finish(&self, writes: Vec<Write<'_>>, members: &[Member], verdict: &Verdict) -> Result<Next> {
-        let scan = self.began.elapsed();
+        let scan = since(self.now);
         if writes.is_empty() {
             self.set_growing(false);
             return Ok(self.report(members, verdict).await?.after_scan(scan));
@@ -397,10 +396,10 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             return Ok(Next::default());
         }
         let due = self.remember(|memory| memory.reported) + PROGRESS;
-        if Timestamp::now() < due && !status::is_news(before, &own) {
+        if runtime::now() < due && !status::is_news(before, &own) {
             return Ok(Next::at(due));
         }
-        self.remember(|memory| memory.reported = Timestamp::now());
+        self.remember(|memory| memory.reported = runtime::now());
         for (set, status) in children {
             self.cx.sets.set_status(set.meta(), &status).await?;
         }

@@ -2,6 +2,8 @@
 
 use drover_api::{SignedDuration, Timestamp};
 
+use super::{now, outside};
+
 /// The first wait and the longest.
 #[derive(Clone, Copy, Debug)]
 pub struct Pace(pub SignedDuration, pub SignedDuration);
@@ -22,7 +24,7 @@ impl Backoff {
     /// Doubles the wait. Up to half of it is left to chance, so that callers who failed together retry apart.
     pub fn fail(&mut self, now: Timestamp, Pace(first, longest): Pace) {
         let wait = first.saturating_mul(1 << self.failures.min(24)).min(longest);
-        self.until = now + wait.mul_f64(rand::random_range(0.5..=1.0));
+        self.until = now + wait.mul_f64(0.5 + outside::chance() / 2.0);
         self.failures = self.failures.saturating_add(1);
     }
 
@@ -33,7 +35,11 @@ impl Backoff {
 
 /// How long it is until `time`; zero if that has passed.
 pub fn until(time: Timestamp) -> std::time::Duration {
-    time.duration_since(Timestamp::now()).try_into().unwrap_or_default()
+    time.duration_since(now()).try_into().unwrap_or_default()
+}
+
+pub fn since(time: Timestamp) -> std::time::Duration {
+    now().duration_since(time).try_into().unwrap_or_default()
 }
 
 /// Keeps the earliest of the times at which something falls due.

@@ -1,7 +1,7 @@
 //! The newest known state of each object of one kind, merged from a watch and from our own writes.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fmt,
     sync::Arc,
 };
@@ -89,23 +89,27 @@ struct Slot<K> {
 }
 
 pub struct Cache<K> {
-    slots: HashMap<Key, Slot<K>>,
+    slots: BTreeMap<Key, Slot<K>>,
     groups: HashMap<String, BTreeSet<Key>>,
     /// The watch has delivered everything up to this resource version.
     watched: u64,
-    /// While a list is being read: what we have written since it began, which it may not show.
-    written_during_list: Option<HashSet<Key>>,
+    /// The highest resource version that anything has shown.
+    newest: u64,
 }
 
 impl<K> Default for Cache<K> {
     fn default() -> Self {
-        Self { slots: HashMap::new(), groups: HashMap::new(), watched: 0, written_during_list: None }
+        Self { slots: BTreeMap::new(), groups: HashMap::new(), watched: 0, newest: 0 }
     }
 }
 
 /// Resource versions of one kind are integers that only rise.
+pub fn number(resource_version: Option<&str>) -> u64 {
+    resource_version.and_then(|text| text.parse().ok()).unwrap_or_default()
+}
+
 fn version<K: Resource>(entry: &Entry<K>) -> u64 {
-    entry_meta(entry).resource_version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_default()
+    number(entry_meta(entry).resource_version.as_deref())
 }
 
 impl<K: Stored> Cache<K> {
@@ -121,15 +125,35 @@ impl<K: Stored> Cache<K> {
         self.groups.get(group).into_iter().flatten()
     }
 
+    pub fn position(&self) -> u64 {
+        self.watched
+    }
+
+    pub fn newest(&self) -> u64 {
+        self.newest.max(self.watched)
+    }
+
+    /// The copy that is already held, if it is of this version, so that a second list does not double the memory.
+    pub fn shared(&self, entry: Entry<K>) -> Entry<K> {
+        self.entry(&Key::of(entry_meta(&entry)))
+            .filter(|held| version(held) == version(&entry))
+            .cloned()
+            .unwrap_or(entry)
+    }
+
+    pub fn reached(&mut self, version: u64) {
+        self.watched = self.watched.max(version);
+    }
+
     pub fn watched(&mut self, entry: Entry<K>) -> Option<Change<K>> {
-        self.watched = self.watched.max(version(&entry));
+        self.reached(version(&entry));
         self.put_if_newer(entry)
     }
 
-    pub fn watched_deletion(&mut self, last: &Entry<K>) -> Option<Change<K>> {
-        self.watched = self.watched.max(version(last));
-        let key = Key::of(entry_meta(last));
-        let same = entry_meta(&self.slots.get(&key)?.entry).uid == entry_meta(last).uid;
+    pub fn watched_deletion(&mut self, last: &ObjectMeta) -> Option<Change<K>> {
+        self.reached(number(last.resource_version.as_deref()));
+        let key = Key::of(last);
+        let same = entry_meta(&self.slots.get(&key)?.entry).uid == last.uid;
         if same { self.set(key, None) } else { None }
     }
 
@@ -139,7 +163,7 @@ impl<K: Stored> Cache<K> {
         if version(&entry) <= self.watched {
             return None;
         }
-        self.note_written(Key::of(entry_meta(&entry)));
+        self.newest = self.newest.max(version(&entry));
         self.put_if_newer(entry)
     }
 
@@ -147,37 +171,22 @@ impl<K: Stored> Cache<K> {
     pub fn answered_gone(&mut self, meta: &ObjectMeta) -> Option<Change<K>> {
         let key = Key::of(meta);
         let entry = self.entry(&key).filter(|entry| entry_meta(entry).uid == meta.uid)?.clone();
-        self.note_written(key.clone());
+
         self.set(key, Some(Slot { entry, gone: true }))
     }
 
-    pub fn list_began(&mut self) {
-        self.written_during_list = Some(HashSet::new());
-    }
-
-    /// A list is a consistent read, so it replaces all but what we wrote while it was being read.
-    pub fn listed(&mut self, entries: Vec<Entry<K>>) -> Vec<Change<K>> {
-        let written = self.written_during_list.take().unwrap_or_default();
-        self.watched = entries.iter().map(version).max().unwrap_or_default();
-        let mut unlisted: HashSet<_> = self.slots.keys().cloned().collect();
+    /// A list shows the whole truth as of one version, so it replaces all but what is known from later.
+    pub fn listed(&mut self, entries: Vec<Entry<K>>, as_of: u64) -> Vec<Change<K>> {
+        self.reached(as_of);
+        let older = self.slots.iter().filter(|(_, slot)| version(&slot.entry) <= as_of);
+        let mut unlisted: BTreeSet<_> = older.map(|(key, _)| key.clone()).collect();
         let mut changes = Vec::new();
         for entry in entries {
-            let key = Key::of(entry_meta(&entry));
-            unlisted.remove(&key);
-            if written.contains(&key) {
-                changes.extend(self.put_if_newer(entry));
-            } else if self.entry(&key).map(version) != Some(version(&entry)) {
-                changes.extend(self.set(key, Some(Slot { entry, gone: false })));
-            }
+            unlisted.remove(&Key::of(entry_meta(&entry)));
+            changes.extend(self.put_if_newer(entry));
         }
-        changes.extend(unlisted.difference(&written).filter_map(|key| self.set(key.clone(), None)));
+        changes.extend(unlisted.into_iter().filter_map(|key| self.set(key, None)));
         changes
-    }
-
-    fn note_written(&mut self, key: Key) {
-        if let Some(written) = &mut self.written_during_list {
-            written.insert(key);
-        }
     }
 
     fn put_if_newer(&mut self, entry: Entry<K>) -> Option<Change<K>> {
@@ -246,7 +255,7 @@ mod tests {
         assert!(contents(&cache).is_empty());
 
         cache.answered(object("a", "2", 12));
-        cache.watched_deletion(&object("a", "1", 9));
+        cache.watched_deletion(entry_meta(&object("a", "1", 9)));
         assert_eq!(contents(&cache), ["a@12"]);
     }
 
@@ -254,7 +263,7 @@ mod tests {
     fn a_late_answer_does_not_bring_a_deleted_object_back() {
         let mut cache = Cache::default();
         cache.watched(object("a", "1", 5));
-        cache.watched_deletion(&object("a", "1", 6));
+        cache.watched_deletion(entry_meta(&object("a", "1", 6)));
         cache.answered(object("a", "1", 5));
         assert!(contents(&cache).is_empty());
     }
@@ -262,11 +271,11 @@ mod tests {
     #[test]
     fn a_list_purges_what_vanished_but_not_what_we_wrote_meanwhile() {
         let mut cache = Cache::default();
-        cache.listed(vec![object("vanished", "1", 1), object("edited", "2", 2)]);
-        cache.list_began();
+        cache.listed(vec![object("vanished", "1", 1), object("edited", "2", 2)], 2);
+        cache.answered(object("short-lived", "5", 4));
         cache.answered(object("created", "3", 8));
         cache.answered(object("edited", "2", 9));
-        cache.listed(vec![object("edited", "2", 2), object("other", "4", 5)]);
+        cache.listed(vec![object("edited", "2", 2), object("other", "4", 5)], 6);
         assert_eq!(contents(&cache), ["created@8", "edited@9", "other@5"]);
     }
 }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use drover_provider::causes;
 
+use super::{now, outside, since};
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -45,12 +47,21 @@ impl Error {
     }
 }
 
+/// `None` if the work takes longer than `limit`.
+pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        done = work => Some(done),
+        () = async { outside::sleep(limit).await } => None,
+    }
+}
+
 /// Calls an API server.
 pub async fn api<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
     const DEADLINE: Duration = Duration::from_secs(30);
     super::fence::check().map_err(|why| Error::Unanswered(why.into()))?;
-    let late = |_| Error::Unanswered(format!("the API server gave no answer in {DEADLINE:?}"));
-    Ok(tokio::time::timeout(DEADLINE, call).await.map_err(late)??)
+    let late = || Error::Unanswered(format!("the API server gave no answer in {DEADLINE:?}"));
+    Ok(within(DEADLINE, call).await.ok_or_else(late)??)
 }
 
 /// Calls an API server about an object that need not exist.
@@ -68,9 +79,9 @@ pub async fn cloud<T>(
 ) -> drover_provider::Result<T> {
     const DEADLINE: Duration = Duration::from_secs(180);
     super::fence::check().map_err(drover_provider::Error::unavailable)?;
-    let late = |_| drover_provider::Error::unavailable(format!("the provider gave no answer in {DEADLINE:?}"));
-    let began = std::time::Instant::now();
-    let answer = tokio::time::timeout(DEADLINE, call).await.map_err(late).flatten();
-    crate::telemetry::METRICS.cloud_call(name, answer.as_ref().err().map(|error| error.code), began.elapsed());
+    let late = || drover_provider::Error::unavailable(format!("the provider gave no answer in {DEADLINE:?}"));
+    let began = now();
+    let answer = within(DEADLINE, call).await.ok_or_else(late).flatten();
+    crate::telemetry::METRICS.cloud_call(name, answer.as_ref().err().map(|error| error.code), since(began));
     answer
 }

@@ -5,13 +5,23 @@
 
 mod backoff;
 mod cache;
+mod decode;
 mod error;
 pub mod fence;
+#[cfg(not(test))]
+pub mod outside;
 mod queue;
 mod store;
+mod watch;
 
 pub use backoff::*;
 pub use cache::{Change, Entry, Key, Stored, entry_meta};
+pub use decode::last_editor;
 pub use error::*;
+pub use outside::now;
 pub use queue::*;
 pub use store::*;
+pub use watch::STEADY;
+
+#[cfg(test)]
+pub use crate::simulation::outside;

@@ -13,9 +13,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tracing::Instrument;
 
-use super::{Backoff, Error, Key, Pace, Result, until};
+use super::{Backoff, Error, Key, Pace, Result, now, outside, until, within};
 
 const RETRY: Pace = Pace::millis(100, 60_000);
+/// A scan seems long if the clock is set while it runs.
+const LONGEST_REST: Duration = Duration::from_secs(2);
 
 /// When a key runs again.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,7 +39,7 @@ impl Next {
 
     /// Keeps a reconciler that scans many objects to a tenth of a core, however many events arrive.
     pub fn after_scan(self, scan: Duration) -> Self {
-        Self { rest: self.rest.max(scan * 9), ..self }
+        Self { rest: self.rest.max((scan * 9).min(LONGEST_REST)), ..self }
     }
 }
 
@@ -94,18 +96,18 @@ impl Queue {
                         crate::telemetry::METRICS.reconcile_errors.with_label_values(&[self.name]).inc();
                         tracing::warn!(parent: &span, %error, "will try again");
                     }
-                    backoff.fail(Timestamp::now(), RETRY);
+                    backoff.fail(now(), RETRY);
                     Next::at(backoff.until)
                 }
             };
             if !next.rest.is_zero() {
-                tokio::time::sleep(next.rest).await;
+                outside::sleep(next.rest).await;
             }
             if let Some(at) = next.at {
                 let wait = until(at);
                 // Woken or timed out, it runs again.
                 if !wait.is_zero() {
-                    let _ = tokio::time::timeout(wait, alarm.notified()).await;
+                    within(wait, alarm.notified()).await;
                 }
                 continue;
             }

@@ -2,19 +2,17 @@
 
 use std::time::Duration;
 
-use drover_api::{GROUP, Timestamp, keys};
-use k8s_openapi::{api::events::v1::Event, apimachinery::pkg::apis::meta::v1::MicroTime};
-use kube::{Api, Client, ResourceExt, api::PostParams, core::ObjectMeta};
+use drover_api::{keys, warning};
+use k8s_openapi::api::events::v1::Event;
+use kube::{Api, Client, ResourceExt, api::PostParams};
 use tokio::sync::mpsc;
 
 use super::{Reported, before_and_after, stall};
-use crate::runtime::{Change, api};
+use crate::runtime::{Change, api, now, outside};
 
 /// When thousands stall together, the first few tell why.
 const BACKLOG: usize = 50;
 const PAUSE: Duration = Duration::from_millis(100);
-/// The API server takes a note of 1,024 bytes.
-const NOTE_BYTES: usize = 1024;
 
 #[derive(Clone)]
 pub struct Events(mpsc::Sender<Event>);
@@ -28,7 +26,7 @@ impl Events {
                 if let Err(error) = api(events.create(&PostParams::default(), &event)).await {
                     tracing::debug!(%error, "cannot record an Event");
                 }
-                tokio::time::sleep(PAUSE).await;
+                outside::sleep(PAUSE).await;
             }
         });
         Self(sender)
@@ -38,22 +36,7 @@ impl Events {
         let [Some(before), Some(after)] = before_and_after(change) else { return };
         let is_news = |now: &&drover_api::Condition| stall(before).is_none_or(|was| was.reason != now.reason);
         let Some(stalled) = stall(after).filter(is_news) else { return };
-        let event = Event {
-            metadata: ObjectMeta {
-                generate_name: Some(format!("{}-", after.name_any())),
-                namespace: after.namespace(),
-                ..ObjectMeta::default()
-            },
-            regarding: Some(after.object_ref(&())),
-            event_time: Some(MicroTime(Timestamp::now())),
-            type_: Some("Warning".into()),
-            reason: Some(stalled.reason.clone()),
-            action: Some("Reconcile".into()),
-            note: Some(stalled.message[..stalled.message.floor_char_boundary(NOTE_BYTES)].into()),
-            reporting_controller: Some(format!("{GROUP}/manager")),
-            reporting_instance: Some(keys::MANAGER.into()),
-            ..Event::default()
-        };
+        let event = warning(after, keys::MANAGER, &stalled.reason, &stalled.message, now());
         self.0.try_send(event).ok();
     }
 }

@@ -9,7 +9,7 @@ use prometheus::{
 };
 
 use super::{Reported, before_and_after, stall};
-use crate::runtime::{Change, fence};
+use crate::runtime::{self, Change, fence};
 
 pub struct Metrics {
     leader: IntGauge,
@@ -83,7 +83,7 @@ impl Metrics {
         shift(&self.machines, [before, after].map(|machine| labels(machine?)));
 
         let Some(before) = before else { return };
-        let seconds_since = |began: Timestamp| Timestamp::now().duration_since(began).as_secs_f64();
+        let seconds_since = |began: Timestamp| runtime::now().duration_since(began).as_secs_f64();
         if let (None, Some(deleted)) = (&change.after, &before.metadata.deletion_timestamp) {
             self.operation_seconds.with_label_values(&["Delete"]).observe(seconds_since(deleted.0));
         }

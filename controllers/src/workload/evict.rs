@@ -17,7 +17,7 @@ use super::{
     Node,
     drain::{self, Fate, qualified},
 };
-use crate::runtime::{Error, Result, api, api_opt};
+use crate::runtime::{self, Error, Result, api, api_opt};
 
 const EVICTIONS_AT_ONCE: usize = 8;
 
@@ -30,7 +30,7 @@ pub enum Left {
 
 pub async fn pass(client: &Client, node: &Node, cordoned: Timestamp) -> Result<Left> {
     let on_node = ListParams::default().fields(&format!("spec.nodeName={}", node.name()));
-    let (pods, now) = (api(Api::<Pod>::all(client.clone()).list(&on_node)).await?.items, Timestamp::now());
+    let (pods, now) = (api(Api::<Pod>::all(client.clone()).list(&on_node)).await?.items, runtime::now());
     let with = |wanted: Fate| pods.iter().filter(move |pod| drain::fate(pod, node.is_ready, cordoned, now) == wanted);
 
     let evictions: Vec<_> = with(Fate::Evict).map(|pod| evict(client, pod)).collect();

@@ -66,7 +66,7 @@ pub fn client(mut config: Config) -> kube::Result<Client> {
     config.read_timeout = Some(Duration::from_secs(75));
     // The client's own retries would sit out an eviction that a budget refuses, which is also a 429.
     config.default_retry = false;
-    Client::try_from(config)
+    crate::runtime::outside::connect(config)
 }
 
 fn reaches_outside(config: &Kubeconfig) -> Option<&'static str> {

@@ -9,7 +9,7 @@ pub mod task;
 
 use std::sync::Arc;
 
-use drover_api::{SignedDuration, Timestamp, Version, keys};
+use drover_api::{SignedDuration, Version, keys};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};
 pub use node::Node;
@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 
 use crate::{
     context::Context,
-    runtime::{Backoff, Error, Key, Pace, Result, Store, api, api_opt, until},
+    runtime::{self, Backoff, Error, Key, Pace, Result, STEADY, Store, api, api_opt, outside, until},
     site::Site,
     wiring,
 };
@@ -81,17 +81,21 @@ impl LinkTask {
 
 async fn maintain(cx: Arc<Context>, cluster: Key, link: Arc<Mutex<Link>>, secret: String) {
     let mut backoff = Backoff::default();
-    let mut last_up = Timestamp::now();
+    let mut last_up = runtime::now();
     loop {
         // The Secret is read on each attempt, so that a renewed kubeconfig is picked up when the old one fails.
+        let began = runtime::now();
         let error = match connect(&cx, cluster.namespace(), &secret).await {
             Ok(workload) => follow(&cx, &cluster, workload, &link).await,
             Err(error) => error,
         };
-        let now = Timestamp::now();
+        let now = runtime::now();
         let was = link.lock().clone();
         if matches!(was, Link::Up(_)) {
-            (last_up, backoff) = (now, Backoff::default());
+            last_up = now;
+            if now > began + STEADY {
+                backoff = Backoff::default();
+            }
             *link.lock() = Link::Connecting;
         }
         let outage = Outage { cause: error.to_string(), needs_person: matches!(error, Error::Invalid(_)) };
@@ -104,33 +108,33 @@ async fn maintain(cx: Arc<Context>, cluster: Key, link: Arc<Mutex<Link>>, secret
         }
         let pace = if now < last_up + GRACE * 8 { Pace::millis(100, 2_000) } else { Pace::millis(100, 20_000) };
         backoff.fail(now, pace);
-        tokio::time::sleep(until(backoff.until)).await;
+        outside::sleep(until(backoff.until)).await;
     }
 }
 
 async fn follow(cx: &Arc<Context>, cluster: &Key, workload: Arc<Workload>, link: &Mutex<Link>) -> Error {
+    if let Err(error) = workload.nodes.list(None).await {
+        return error;
+    }
     let upgraded = Arc::new(Notify::new());
     let (listener, key, notify) = (cx.clone(), cluster.clone(), upgraded.clone());
-    let listed = || {
-        let (cx, cluster, upgraded) = (listener.clone(), key.clone(), notify.clone());
-        workload.nodes.on_change(move |change| {
-            if change.alters(Node::essence) {
-                change
-                    .states()
-                    .filter_map(|node| node.identity.as_ref())
-                    .for_each(|vm| wiring::wake_vm(&cx, &cluster, vm));
-            }
-            if change.states().filter(|node| node.is_control_plane()).count() == 2 && change.alters(|node| node.version)
-            {
-                upgraded.notify_one();
-            }
-        });
-        *link.lock() = Link::Up(workload.clone());
-        wiring::wake_cluster(&listener, &key);
-    };
+    workload.nodes.on_change(move |change| {
+        if change.alters(Node::essence) {
+            change
+                .states()
+                .filter_map(|node| node.identity.as_ref())
+                .for_each(|vm| wiring::wake_vm(&listener, &key, vm));
+        }
+        if change.states().filter(|node| node.is_control_plane()).count() == 2 && change.alters(|node| node.version) {
+            notify.notify_one();
+        }
+    });
+    *link.lock() = Link::Up(workload.clone());
+    wiring::wake_cluster(cx, cluster);
     tokio::select! {
-        error = workload.nodes.watch(Api::all(workload.client.clone()), listed) => error,
+        biased;
         () = upgraded.notified() => Error::Unanswered("the control plane's version has changed".into()),
+        Err(error) = workload.nodes.watch(None) => error,
     }
 }
 

@@ -70,11 +70,15 @@ impl Kube {
     }
 
     pub fn request(&self, method: &str, path: &str, body: Value) -> kube::Result<String> {
+        block_on(self.send(method, path, body))
+    }
+
+    pub async fn send(&self, method: &str, path: &str, body: Value) -> kube::Result<String> {
         let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
         let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
         let request =
             axum::http::Request::builder().method(method).uri(url(path)).header("content-type", kind).body(body);
-        block_on(self.client.request_text(request.unwrap()))
+        self.client.request_text(request.unwrap()).await
     }
 
     /// An object such as `machines/a` in the default namespace, or null.

@@ -50,6 +50,15 @@ pub fn run(command: &mut Command, input: &str) -> Ran {
 /// Killed when it is dropped.
 pub struct Process(pub Child);
 
+impl Process {
+    /// A figure of the kernel's, such as `VmRSS`, in MiB. `None` once it has ended.
+    pub fn memory(&self, figure: &str) -> Option<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).ok()?;
+        let kib = status.lines().find_map(|line| line.strip_prefix(figure))?.split_whitespace().nth(1)?;
+        Some(kib.parse::<f64>().ok()? / 1024.0)
+    }
+}
+
 impl Drop for Process {
     fn drop(&mut self) {
         self.0.kill().unwrap();

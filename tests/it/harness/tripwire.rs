@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicI64, Ordering::SeqCst},
 };
 
-use axum::{body::Body, extract::Request, http::Method};
+use axum::{Router, body::Body, extract::Request, http::{Method, StatusCode}, response::{IntoResponse, Response}};
 use serde_json::json;
 
 use super::{Kube, RUNTIME, block_on};
@@ -38,26 +38,38 @@ impl Tripwire {
     /// Serves an API server through the wire, and returns a kubeconfig for that.
     pub fn kubeconfig(&self, kube: &Kube) -> String {
         let (wire, client) = (self.clone(), kube.client.clone());
-        let forward = async move |request: Request| {
-            let (mut head, body) = request.into_parts();
-            head.headers.remove("host");
-            let (is_write, body) =
-                (head.method != Method::GET, axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default());
-            let answer = client.send(Request::from_parts(head, body.to_vec().into())).await;
+        proxy(Router::new().fallback(async move |request: Request| {
+            let is_write = request.method() != Method::GET;
+            let answer = forward(&client, request).await;
             // Stopping before a write is the same as stopping after the one before.
-            if is_write && !answer.as_ref().is_ok_and(|answer| answer.status().is_client_error()) {
+            if is_write && !answer.status().is_client_error() {
                 wire.pass().await;
             }
-            answer.map(|answer| answer.map(Body::new)).map_err(|_| axum::http::StatusCode::BAD_GATEWAY)
-        };
-        let server = serve(axum::Router::new().fallback(forward));
-        let contexts = json!([{"name": "wire", "context": {"cluster": "wire"}}]);
-        json!({"current-context": "wire", "contexts": contexts, "clusters": [{"name": "wire", "cluster": {"server": server}}]}).to_string()
+            answer
+        }))
     }
 }
 
+pub async fn forward(client: &kube::Client, request: Request) -> Response {
+    let (mut head, body) = request.into_parts();
+    head.headers.remove("host");
+    let body = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+    let answer = client.send(Request::from_parts(head, body.to_vec().into())).await;
+    answer.map_or_else(|_| StatusCode::BAD_GATEWAY.into_response(), |answer| answer.map(Body::new))
+}
+
+/// Serves what stands in front of an API server, and returns a kubeconfig for that.
+pub fn proxy(router: Router) -> String {
+    kubeconfig_for(&serve(router))
+}
+
+pub fn kubeconfig_for(server: &str) -> String {
+    let contexts = json!([{"name": "wire", "context": {"cluster": "wire"}}]);
+    json!({"current-context": "wire", "contexts": contexts, "clusters": [{"name": "wire", "cluster": {"server": server}}]}).to_string()
+}
+
 /// Serves on a free port of the loopback, and returns the URL.
-pub fn serve(router: axum::Router) -> String {
+pub fn serve(router: Router) -> String {
     let listener = block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     RUNTIME.spawn(axum::serve(listener, router.layer(axum::extract::DefaultBodyLimit::disable())).into_future());

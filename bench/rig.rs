@@ -1,0 +1,114 @@
+//! A world whose manager is measured.
+
+use std::{
+    ops::Deref,
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use kube::{
+    Api,
+    api::{ApiResource, DynamicObject},
+    runtime::{WatchStreamExt, watcher},
+};
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+pub struct Rig(pub World);
+
+impl Deref for Rig {
+    type Target = World;
+
+    fn deref(&self) -> &World {
+        &self.0
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub wall: Duration,
+    /// The manager's.
+    pub cpu: Duration,
+    pub writes: u64,
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        let mut rig = Self(World::without_manager());
+        rig.restart();
+        rig.add_cluster("default", "demo");
+        rig.until("clusters/demo", "Ready");
+        rig
+    }
+
+    /// As an administrator, as upstream's managers were measured.
+    pub fn restart(&mut self) {
+        self.0.manager = None;
+        let manager = self.home.spawn(&mut self.home.command(&format!("manager --sim-endpoint {}", self.sim_url)), "manager.log");
+        self.0.manager = Some(manager);
+    }
+
+    /// The peak since the manager started, in MiB.
+    pub fn memory(&self) -> f64 {
+        self.manager.as_ref().unwrap().memory("VmHWM").unwrap()
+    }
+
+    fn cpu(&self) -> Duration {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.manager.as_ref().unwrap().0.id())).unwrap();
+        let figures = threads.map(|thread| std::fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
+        Duration::from_nanos(figures.map(|line| line.split(' ').next().unwrap().parse::<u64>().unwrap()).sum())
+    }
+
+    /// The CPU and the writes run on until nothing is written any more.
+    pub fn measure(&self, work: impl FnOnce() -> Duration) -> Cost {
+        let (writes, cpu) = (self.until_quiet(), self.cpu());
+        let wall = work();
+        Cost { wall, writes: self.until_quiet() - writes, cpu: self.cpu() - cpu }
+    }
+
+    /// Makes the requests on 16 connections. Returns the time until `pools` deployments have changed and are Ready.
+    pub fn until_ready(&self, pools: usize, requests: Vec<(&str, String, Value)>) -> Duration {
+        let resource = ApiResource::erase::<drover_api::MachineDeployment>(&());
+        let states = watcher(Api::<DynamicObject>::all_with(self.client.clone(), &resource), Default::default());
+        let mut states = Box::pin(states.default_backoff());
+        block_on(async {
+            while !matches!(states.try_next().await.unwrap(), Some(watcher::Event::InitDone)) {}
+            let mut ready = std::collections::HashSet::new();
+            let follow = async {
+                while ready.len() < pools {
+                    let Some(watcher::Event::Apply(pool)) = states.try_next().await.unwrap() else { continue };
+                    let said = condition(&pool.data, "Ready");
+                    if said["status"] == "True" && said["observedGeneration"] == json!(pool.metadata.generation) {
+                        ready.insert(pool.metadata.uid);
+                    }
+                }
+            };
+            let began = Instant::now();
+            let send = stream::iter(requests).for_each_concurrent(16, async |(method, path, body)| {
+                self.send(method, &path, body).await.unwrap();
+            });
+            tokio::time::timeout(patience() * 3, futures::future::join(follow, send)).await.unwrap();
+            began.elapsed()
+        })
+    }
+
+    pub fn create(&self, objects: Vec<Value>) -> Cost {
+        let pools = objects.iter().filter(|object| object["kind"] == "MachineDeployment").count();
+        let requests = objects.into_iter().map(|object| ("POST", format!("{}s", text(&object["kind"]).to_lowercase()), object));
+        self.measure(|| self.until_ready(pools, requests.collect()))
+    }
+
+    pub fn edit(&self, spec: Value) -> Cost {
+        self.measure(|| self.until_ready(1, vec![("PATCH", "machinedeployments/pool".into(), json!({"spec": spec}))]))
+    }
+
+    pub fn resize(&self, replicas: u32) -> Cost {
+        self.edit(json!({"replicas": replicas}))
+    }
+}
+
+pub fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    times[times.len() / 2]
+}

@@ -1,0 +1,228 @@
+//! What runs on the VMs: kubeadm, the kubelets, and the pods.
+
+use std::{sync::LazyLock, time::Duration};
+
+use aws_lc_rs::hmac;
+use base64::{
+    Engine,
+    engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
+};
+use drover_api::{Role, Timestamp, api_time, keys};
+use drover_provider::VmState;
+use http::Method;
+use serde_json::{Value, json};
+
+use super::{
+    World,
+    cloud::{Ailment, BAD, Host},
+    network::Request,
+    outside::{after, now, seconds},
+    server::{Answer, is_deleting, name, text},
+};
+use crate::{
+    bootstrap::claim,
+    workload::{kubeconfig::Server, node::CONTROL_PLANE_ROLE},
+};
+
+/// How long a cluster takes to notice that a kubelet has stopped.
+const NODE_GRACE: Duration = Duration::from_secs(40);
+const AGAIN: Duration = Duration::from_secs(10);
+const JOIN_TRIES: u32 = 30;
+
+static AUTHORITY: LazyLock<[String; 2]> = LazyLock::new(|| {
+    let made = rcgen::generate_simple_self_signed([]).unwrap();
+    [made.cert.pem(), made.signing_key.serialize_pem()]
+});
+
+impl World {
+    pub fn host(&mut self, name: &str) -> &mut Host {
+        self.cloud.hosts.get_mut(name).unwrap()
+    }
+
+    /// Changes a VM, and lets etcd and its Node follow.
+    pub fn change(&mut self, name: &str, edit: impl FnOnce(&mut Host)) {
+        edit(self.host(name));
+        self.follow_quorum();
+        let name = name.to_owned();
+        after(if self.host(&name).is_up() { Duration::ZERO } else { NODE_GRACE }, |world| world.report(name));
+    }
+
+    pub fn harm(&mut self, name: &str, ailment: Ailment) {
+        self.note(format_args!("{name} is {ailment:?}"));
+        self.intent.losses.push(now());
+        self.change(name, |host| {
+            (host.ailment, host.was_harmed) = (Some(ailment), true);
+            if ailment == Ailment::Vanished {
+                host.vm.state = VmState::Terminated;
+            }
+        });
+    }
+
+    pub fn boot(&mut self, name: String) {
+        let host = self.host(&name);
+        if !host.launch.runs_init {
+            self.join(name, JOIN_TRIES);
+        } else if host.is_up() && host.vm.image_id != BAD {
+            self.init(name);
+        }
+    }
+
+    fn init(&mut self, name: String) {
+        self.judge_init();
+        let launch = self.host(&name).launch.clone();
+        self.workload.restart();
+        self.workload = Default::default();
+        self.etcd = Default::default();
+        self.etcd.add(&name);
+        self.etcd.start(&name);
+        self.etcd.promote(&name);
+
+        let server = Server { url: "https://api.invalid:6443".into(), authority: Some(STANDARD.encode(&AUTHORITY[0])) };
+        let (kubeconfig, header) = (server.kubeconfig("demo", json!({})).to_string(), URL_SAFE_NO_PAD.encode("{}"));
+        let key = hmac::Key::new(hmac::HMAC_SHA256, launch.token.secret().as_bytes());
+        let signature = hmac::sign(&key, format!("{header}.{}", URL_SAFE_NO_PAD.encode(&kubeconfig)).as_bytes());
+        let jws = format!("{header}..{}", URL_SAFE_NO_PAD.encode(signature));
+        let [certificate, key] = AUTHORITY
+            .each_ref()
+            .map(|pem| STANDARD.encode(claim::encrypt(pem, launch.certificate_key.as_ref().unwrap()).unwrap()));
+        for (plural, name, data) in [
+            (
+                "configmaps",
+                "cluster-info",
+                json!({"kubeconfig": kubeconfig, format!("jws-kubeconfig-{}", launch.token.id): jws}),
+            ),
+            ("configmaps", "kubeadm-config", json!({"ClusterConfiguration": "{}"})),
+            ("secrets", "kubeadm-certs", json!({"ca.crt": certificate, "ca.key": key})),
+            ("rolebindings", "kubeadm:kubeadm-certs", Value::Null),
+        ] {
+            self.workload.create(plural, json!({"metadata": {"name": name}, "data": data})).unwrap();
+        }
+        self.register(&name);
+    }
+
+    pub fn token_works(&self, name: &str) -> bool {
+        let token =
+            self.workload.get("secrets", &format!("bootstrap-token-{}", self.cloud.hosts[name].launch.token.id));
+        let expiry = token.map(|token| String::from_utf8(STANDARD.decode(text(&token["data"]["expiration"])).unwrap()));
+        expiry.is_some_and(|expiry| now() < expiry.unwrap().parse::<Timestamp>().unwrap())
+    }
+
+    fn join(&mut self, name: String, tries: u32) {
+        let host = &self.cloud.hosts[&name];
+        let (is_member, is_bad) = (host.launch.request.role == Role::ControlPlane, host.vm.image_id == BAD);
+        if !host.is_up() || tries == 0 {
+            return;
+        }
+        if !self.answers || !self.token_works(&name) || (is_member && !self.etcd_takes_a_learner()) {
+            return after(AGAIN, move |world| world.join(name, tries - 1));
+        }
+        if is_member {
+            self.etcd.add(&name);
+        }
+        if is_bad {
+            return;
+        }
+        let learning = self.learning_seconds;
+        after(seconds(1.0, 10.0), move |world| {
+            if !world.host(&name).is_up() || (is_member && !world.etcd.start(&name)) {
+                return;
+            }
+            world.register(&name);
+            after(seconds(learning / 2.0, learning), move |world| {
+                if is_member && world.host(&name).is_up() {
+                    world.etcd.promote(&name);
+                    world.note(format_args!("{name} asks to vote"));
+                }
+            });
+        });
+    }
+
+    fn register(&mut self, name: &str) {
+        self.note(format_args!("{name} registers"));
+        let host = self.host(name);
+        let is_member = host.launch.request.role == Role::ControlPlane;
+        let labels = if is_member { json!({CONTROL_PLANE_ROLE: ""}) } else { json!({}) };
+        let node = json!({"metadata": {"name": name, "labels": labels}, "spec": {"providerID": host.vm.provider_id}});
+        self.workload.create("nodes", node).unwrap();
+        let pod = json!({"metadata": {"name": format!("pod-on-{name}"), "namespace": "default", "creationTimestamp": api_time(now())}, "spec": {"nodeName": name}});
+        self.workload.create("pods", pod).unwrap();
+        self.renew_certificates(name);
+        self.change(name, |host| host.has_joined = true);
+    }
+
+    fn renew_certificates(&mut self, name: &str) {
+        if self.etcd.has(name) {
+            let note = json!({keys::CERTIFICATES_EXPIRE: api_time(now() + Duration::from_secs(365 * 86_400))});
+            self.workload.patch("nodes", name, &json!({"metadata": {"annotations": note}})).unwrap();
+        }
+    }
+
+    fn report(&mut self, name: String) {
+        if !self.answers {
+            if self.etcd_may_return() {
+                after(AGAIN, |world| world.report(name));
+            }
+            return;
+        }
+        let (host, Some(node)) = (&self.cloud.hosts[&name], self.workload.get("nodes", &name)) else { return };
+        // A control plane's kubelet talks only to its own API server.
+        let is_ready = host.is_up() && (host.launch.request.role == Role::Worker || self.etcd.has(&name));
+        let (status, was) = (if is_ready { "True" } else { "Unknown" }, &node["status"]["conditions"][0]);
+        let since = if was["status"] == status { was["lastTransitionTime"].clone() } else { json!(api_time(now())) };
+        let info = json!({"kubeletVersion": host.version, "bootID": host.boots.to_string()});
+        let report =
+            json!({"conditions": [{"type": "Ready", "status": status, "lastTransitionTime": since}], "nodeInfo": info});
+        self.workload.patch("nodes", &name, &json!({"status": report})).unwrap();
+        self.note(format_args!("Node {name} is Ready: {status}"));
+    }
+
+    pub fn version_info(&self) -> Value {
+        let versions = self.cloud.hosts.iter().filter(|(name, _)| self.etcd.has(name)).map(|(_, host)| host.version);
+        json!({"gitVersion": versions.min()})
+    }
+
+    /// A pod with the label `refuses` answers with that status.
+    pub fn evict(&mut self, pod: &str) -> Answer {
+        let found = self.workload.get("pods", pod).ok_or(404_u16)?.clone();
+        if let Ok(status) = text(&found["metadata"]["labels"]["refuses"]).parse() {
+            return Err(status);
+        }
+        let deadline = api_time(now() + Duration::from_secs(30));
+        self.workload.patch(
+            "pods",
+            pod,
+            &json!({"metadata": {"finalizers": ["kubelet"], "deletionTimestamp": deadline}}),
+        )?;
+        after(seconds(0.0, 10.0), move |world| {
+            if world.host(text(&found["spec"]["nodeName"])).is_up() {
+                world.workload.patch("pods", name(&found), &json!({"metadata": {"finalizers": []}})).ok();
+            }
+        });
+        Ok(json!({}))
+    }
+
+    /// Runs the pod that updates a Node, which restarts what runs there.
+    pub fn react(&mut self, request: &Request, pod: &Value) {
+        if request.method != Method::POST || request.plural != "pods" || !request.part.is_empty() {
+            return;
+        }
+        let (node, task) = (text(&pod["spec"]["nodeName"]).to_owned(), name(pod).to_owned());
+        let version = text(&pod["metadata"]["annotations"][keys::TASK_VERSION]).parse().unwrap();
+        self.judge_restart(&node);
+        if !self.host(&node).is_up() {
+            return;
+        }
+        let fails = self.updates_fail;
+        self.change(&node, |host| host.is_restarting = !fails);
+        after(seconds(5.0, 50.0), move |world| {
+            world.change(&node, |host| {
+                (host.is_restarting, host.version) = (false, if fails { host.version } else { version })
+            });
+            if world.host(&node).is_up() && world.workload.get("pods", &task).is_some_and(|pod| !is_deleting(pod)) {
+                world.renew_certificates(&node);
+                let phase = if fails { "Failed" } else { "Succeeded" };
+                world.workload.patch("pods", &task, &json!({"status": {"phase": phase}})).unwrap();
+            }
+        });
+    }
+}
