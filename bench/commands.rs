@@ -28,12 +28,18 @@ fn timed(home: &Home, arguments: &str) -> (Duration, f64) {
 /// `pool` is the deployment that `plan` gives a new version.
 pub fn time(rig: &Rig, shape: &str, pool: Value) {
     let status = format!("rollout status md/{}", name(&pool));
-    rig.home.write("edit.json", merged(pool, json!({"spec": {"template": {"spec": {"version": "v1.34.3"}}}})).to_string());
+    rig.home
+        .write("edit.json", merged(pool, json!({"spec": {"template": {"spec": {"version": "v1.34.3"}}}})).to_string());
     // Whether a version exists is asked of a download server, which is not drover's time.
     let upgrade = "upgrade cluster demo --to v1.34.3 --dry-run --ignore versions";
     let figures = ["describe cluster demo", "plan -f edit.json", &status, "repair", upgrade].map(|arguments| {
         let (times, peaks): (Vec<_>, Vec<_>) = (0..3).map(|_| timed(&rig.home, arguments)).unzip();
-        format!("{} {:.2} s, {:.0} MiB", arguments.split(' ').next().unwrap(), median(times).as_secs_f64(), peaks.into_iter().fold(0.0, f64::max))
+        format!(
+            "{} {:.2} s, {:.0} MiB",
+            arguments.split(' ').next().unwrap(),
+            median(times).as_secs_f64(),
+            peaks.into_iter().fold(0.0, f64::max)
+        )
     });
     row(format!("Commands over {shape}"), figures.join("; "));
 }
@@ -51,14 +57,22 @@ pub fn time_move(source: Rig, shape: &str) {
 pub fn shapes() {
     let rig = Rig::new();
     let small = |index| merged(pool(4), json!({"metadata": {"name": format!("pool-{index}")}}));
-    row("250 deployments of 4", format!("{}; {:.0} MiB", each(rig.create((0..250).map(small).collect()), 1_000), rig.memory()));
+    row(
+        "250 deployments of 4",
+        format!("{}; {:.0} MiB", each(rig.create((0..250).map(small).collect()), 1_000), rig.memory()),
+    );
     time(&rig, "those", small(0));
     drop(rig);
 
     let rig = Rig::new();
-    let files = Vec::from_iter((0..10).map(|index| json!({"path": format!("/etc/{index}.conf"), "content": "setting = 1\n".repeat(500)})));
+    let files = Vec::from_iter(
+        (0..10).map(|index| json!({"path": format!("/etc/{index}.conf"), "content": "setting = 1\n".repeat(500)})),
+    );
     let large = merged(pool(500), json!({"spec": {"template": {"spec": {"bootstrap": {"files": files}}}}}));
-    row("500 with a template of 60 kB", format!("{}; {:.0} MiB", each(rig.create(vec![large.clone()]), 500), rig.memory()));
+    row(
+        "500 with a template of 60 kB",
+        format!("{}; {:.0} MiB", each(rig.create(vec![large.clone()]), 500), rig.memory()),
+    );
     time(&rig, "those", large);
     drop(rig);
 

@@ -29,7 +29,8 @@ pub fn each(cost: Cost, count: u32) -> String {
 
 fn one_more(rig: &Rig, beside: u32) {
     let costs = Vec::from_iter((1..=9).map(|more| rig.resize(beside + more)));
-    let [wall, cpu] = [|cost: &Cost| cost.wall, |cost: &Cost| cost.cpu].map(|figure| median(costs.iter().map(figure).collect()));
+    let [wall, cpu] =
+        [|cost: &Cost| cost.wall, |cost: &Cost| cost.cpu].map(|figure| median(costs.iter().map(figure).collect()));
     row(format!("One more beside {beside}"), format!("{wall:.0?}, {cpu:.0?} of CPU, {} writes", costs[8].writes));
 }
 
@@ -55,7 +56,10 @@ pub fn thousand() {
     row("1000 to 0", each(rig.resize(0), 1_000));
     rig.0.manager = None;
     let floor = model.replay(&rig, 1_000, grown.writes);
-    row("The floor for 0 to 1000", format!("{floor:.1?}; drover took {:.2} times that", grown.wall.div_duration_f64(floor)));
+    row(
+        "The floor for 0 to 1000",
+        format!("{floor:.1?}; drover took {:.2} times that", grown.wall.div_duration_f64(floor)),
+    );
 }
 
 pub fn ten_thousand() {
@@ -72,17 +76,22 @@ pub fn ten_thousand() {
 
     let (writes, began) = (rig.until_quiet(), Instant::now());
     rig.restart();
-    let log = || std::fs::read_to_string(rig.home.path("manager.log")).unwrap().matches("has reached the cluster").count();
+    let log =
+        || std::fs::read_to_string(rig.home.path("manager.log")).unwrap().matches("has reached the cluster").count();
     until_eq("it is back", log, 2);
     let wall = began.elapsed();
     std::thread::sleep(Duration::from_secs(10));
-    row("A restart with 10000", format!("acts after {wall:.1?}; {} writes; {:.0} MiB", rig.writes() - writes, rig.memory()));
+    row(
+        "A restart with 10000",
+        format!("acts after {wall:.1?}; {} writes; {:.0} MiB", rig.writes() - writes, rig.memory()),
+    );
     commands::time_move(rig, "10000 Machines");
 }
 
 /// `reach` names each Cluster's kubeconfig.
 fn many_clusters(range: std::ops::Range<u32>, reach: impl Fn(u32) -> String) -> impl Iterator<Item = Value> {
-    let spec = move |index| json!({"provider": {"sim": {}}, "existing": {"kubeconfigSecretRef": {"name": reach(index)}}});
+    let spec =
+        move |index| json!({"provider": {"sim": {}}, "existing": {"kubeconfigSecretRef": {"name": reach(index)}}});
     range.map(move |index| object("Cluster", &format!("c{index}"), spec(index)))
 }
 
@@ -97,19 +106,24 @@ pub fn clusters() {
     for unreachable in [0, 50] {
         let rig = Rig::new();
         let lost = 450..450 + unreachable;
-        let secrets = lost.clone().map(|index| secret(&format!("s{index}"), &kubeconfig_for(&format!("{silent}/{index}"))));
+        let secrets =
+            lost.clone().map(|index| secret(&format!("s{index}"), &kubeconfig_for(&format!("{silent}/{index}"))));
         for object in secrets.chain(many_clusters(lost.clone(), |index| format!("s{index}"))).chain(lost.map(pool)) {
             rig.request("POST", &format!("{}s", text(&object["kind"]).to_lowercase()), object).unwrap();
         }
         let cost = rig.create(many_clusters(0..450, |_| "workload".into()).chain((0..450).map(pool)).collect());
-        row(format!("450 clusters of 4, beside {unreachable} unreachable"), format!("{:.1?}; {:.0} MiB", cost.wall, rig.memory()));
+        row(
+            format!("450 clusters of 4, beside {unreachable} unreachable"),
+            format!("{:.1?}; {:.0} MiB", cost.wall, rig.memory()),
+        );
     }
 
     let rig = Rig::new();
     let kubeconfig = std::fs::read_to_string(&rig.kubeconfig).unwrap();
     rig.create(Vec::from_iter((0..500).map(|index| secret(&format!("s{index}"), &format!("{kubeconfig}\n# {index}")))));
     rig.create(many_clusters(0..500, |index| format!("s{index}")).collect());
-    let ready = || rig.list("clusters").iter().filter(|cluster| condition(cluster, "Ready")["status"] == "True").count();
+    let ready =
+        || rig.list("clusters").iter().filter(|cluster| condition(cluster, "Ready")["status"] == "True").count();
     until_eq("all are Ready", ready, 501);
     row("500 empty clusters with a connection each", format!("{:.0} MiB", rig.memory()));
 }

@@ -35,7 +35,11 @@ impl Model {
             let (status, notes) = (new["status"].take(), new_node["metadata"]["annotations"].take());
             let mut requests = vec![
                 ("POST", "machines".into(), new),
-                ("PATCH", format!("machines/{name}"), json!({"metadata": {"annotations": {keys::RECORD: record}}, "spec": {"providerID": id}})),
+                (
+                    "PATCH",
+                    format!("machines/{name}"),
+                    json!({"metadata": {"annotations": {keys::RECORD: record}}, "spec": {"providerID": id}}),
+                ),
                 ("POST", "nodes".into(), new_node),
                 ("PATCH", format!("nodes/{name}"), json!({"metadata": {"annotations": notes}})),
             ];

@@ -45,7 +45,8 @@ impl Rig {
     /// As an administrator, as upstream's managers were measured.
     pub fn restart(&mut self) {
         self.0.manager = None;
-        let manager = self.home.spawn(&mut self.home.command(&format!("manager --sim-endpoint {}", self.sim_url)), "manager.log");
+        let manager =
+            self.home.spawn(&mut self.home.command(&format!("manager --sim-endpoint {}", self.sim_url)), "manager.log");
         self.0.manager = Some(manager);
     }
 
@@ -95,7 +96,8 @@ impl Rig {
 
     pub fn create(&self, objects: Vec<Value>) -> Cost {
         let pools = objects.iter().filter(|object| object["kind"] == "MachineDeployment").count();
-        let requests = objects.into_iter().map(|object| ("POST", format!("{}s", text(&object["kind"]).to_lowercase()), object));
+        let requests =
+            objects.into_iter().map(|object| ("POST", format!("{}s", text(&object["kind"]).to_lowercase()), object));
         self.measure(|| self.until_ready(pools, requests.collect()))
     }
 

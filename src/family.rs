@@ -1,15 +1,18 @@
 //! A Cluster and the objects that belong to it.
 
 use anyhow::Result;
-use drover_api::{Cluster, Condition, Machine, MachineDeployment, MachineSet, Verdict};
+use drover_api::{Cluster, Condition, Machine, MachineDeployment, MachineSet, Page, Verdict};
 use kube::{
-    Api,
+    Api, Resource,
     api::ListParams,
-    core::{DeserializeGuard, ObjectMeta},
+    core::{ObjectMeta, Request},
 };
 use serde::de::DeserializeOwned;
 
-use crate::management::{Management, Namespaced, plain};
+use crate::{
+    management::{Management, Namespaced, plain},
+    manifest::title,
+};
 
 pub struct Family {
     pub cluster: Cluster,
@@ -30,39 +33,38 @@ impl Family {
 /// The cluster's objects of one kind. Those that cannot be read are named on stderr.
 pub async fn members<K: Namespaced>(management: &Management, cluster: &str) -> Result<Vec<K>> {
     let mut found = Vec::new();
-    let keep = |object: DeserializeGuard<K>| match object.0 {
-        Ok(mut object) => {
-            // The upgrader reads who owns the fields of what it would edit, which a pool's Machines are not.
-            if drover_api::keys::owner_uid(object.meta()).is_some() {
-                object.meta_mut().managed_fields = None;
-            }
-            found.push(object);
+    let keep = |mut object: K| {
+        // The upgrader reads who owns the fields of what it would edit, which a pool's Machines are not.
+        if drover_api::keys::owner_uid(object.meta()).is_some() {
+            object.meta_mut().managed_fields = None;
         }
-        Err(error) => eprintln!(
-            "warning: {} {} cannot be read: {error}",
-            K::kind(&()),
-            error.metadata.name.as_deref().unwrap_or_default()
-        ),
+        found.push(object);
     };
     list_all(&management.api(), ListParams::default().fields(&format!("spec.clusterName={cluster}")), keep).await?;
     Ok(found)
 }
 
 /// Hands over each object, a page at a time, so that a large list is never held whole.
-pub async fn list_all<K: Clone + DeserializeOwned + std::fmt::Debug>(
+pub async fn list_all<K: Resource + Clone + DeserializeOwned>(
     api: &Api<K>,
     filter: ListParams,
     mut each: impl FnMut(K),
 ) -> Result<()> {
-    let mut page = filter.limit(1000);
-    loop {
-        let list = api.list(&page).await.map_err(plain)?;
-        list.items.into_iter().for_each(&mut each);
-        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-        if page.continue_token.is_none() {
-            return Ok(());
+    let (client, mut next) = (api.clone().into_client(), Some(filter.limit(1000)));
+    while let Some(params) = next {
+        let text = client.request_text(Request::new(api.resource_url()).list(&params)?).await.map_err(plain)?;
+        let page: Page = serde_json::from_str(&text)?;
+        for item in &page.items {
+            match serde_json::from_str(item.get()) {
+                Ok(object) => each(object),
+                Err(error) => {
+                    eprintln!("warning: {} cannot be read: {error}", title(&serde_json::from_str(item.get())?))
+                }
+            }
         }
+        next = page.next(params);
     }
+    Ok(())
 }
 
 /// What the manager says of an object, if it has seen the object's latest spec.

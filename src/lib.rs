@@ -29,23 +29,23 @@ use clap::{CommandFactory, Parser};
 use cli::{Cli, Command, Create, Delete, Describe, Get, Load, Relist, Upgrade, WrongCall};
 
 pub fn drover() -> ExitCode {
-    main(Cli::parse())
+    main(run(Cli::parse()))
 }
 
 pub fn repairer() -> ExitCode {
     let cli::Repairer { target, options } = Parser::parse();
-    main(Cli { target, command: Command::Repair(options) })
+    main(repair::run(&target, options))
 }
 
 pub fn upgrader() -> ExitCode {
     let cli::Upgrader { target, cluster, options } = Parser::parse();
-    main(Cli { target, command: Command::Upgrade(Upgrade::Cluster { name: cluster, options }) })
+    main(upgrade::run(&target, &cluster, options))
 }
 
-fn main(cli: Cli) -> ExitCode {
+fn main(command: impl Future<Output = Result<()>>) -> ExitCode {
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
     let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
-        let result = runtime.block_on(run(cli));
+        let result = runtime.block_on(command);
         // A thread may still be waiting for a lock or a download that nobody needs now.
         runtime.shutdown_background();
         result

@@ -27,8 +27,12 @@ pub async fn run(target: &Target, options: ManagerOptions) -> Result<()> {
     let lead = async {
         candidate.acquire(Identity::has_ended).await;
         options.repair_every.map(|period| tokio::spawn(crate::repair::every(period, client.clone(), scope.clone())));
-        tokio::spawn(drover_controllers::run(client, Arc::new(granted), scope.clone()));
-        candidate.keep().await;
+        let controllers = tokio::spawn(drover_controllers::run(client, Arc::new(granted), scope.clone()));
+        tokio::select! {
+            () = candidate.keep() => {}
+            // A leader without controllers must not keep the standby waiting.
+            ended = controllers => return ended.context("the controllers have stopped"),
+        }
         has_lost = true;
         Ok(())
     };
@@ -65,9 +69,10 @@ pub async fn run_sim(target: &Target, options: SimOptions) -> Result<()> {
 }
 
 pub fn start_logging(as_json: bool) {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| {
-        EnvFilter::new("info,aws_config=off,google_cloud_auth=off,kube_client=off,kube_runtime=error")
-    });
+    // These libraries can log whole answers, and so credentials, whatever level is asked for.
+    let quiet =
+        "aws_config=off,aws_smithy=off,aws_sigv4=off,aws_sdk=off,google_cloud=off,kube_client=off,kube_runtime=error";
+    let filter = EnvFilter::new(format!("{},{quiet}", std::env::var("RUST_LOG").unwrap_or_else(|_| "info".into())));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
     if as_json {
         logs.json().flatten_event(true).with_span_list(false).init()

@@ -85,6 +85,13 @@ pub fn used_by(cluster_id: &str) -> String {
     format!("{}/used-by-{cluster_id}", crate::GROUP)
 }
 
+/// The tags by which clouds, Kubernetes and drover tell whose a VM is. The CRDs refuse the same.
+pub fn is_reserved_tag(key: &str) -> bool {
+    key.to_ascii_lowercase().starts_with("aws:")
+        || key.starts_with("drover")
+        || key.starts_with("kubernetes.io/cluster/")
+}
+
 pub fn annotation<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
     meta.annotations.as_ref()?.get(key).map(String::as_str)
 }

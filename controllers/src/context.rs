@@ -14,6 +14,7 @@ use crate::{
     runtime::{Key, Queue, Store, Stored},
     site::Site,
     telemetry::Events,
+    workload::Sessions,
 };
 
 pub struct Context {
@@ -27,8 +28,9 @@ pub struct Context {
     pub queues: Queues,
     pub events: Events,
     pub sites: Mutex<HashMap<Key, Arc<Site>>>,
+    pub sessions: Sessions,
     /// By the pool's uid.
-    pub pools: Mutex<HashMap<String, pool::Memory>>,
+    pub pools: Mutex<HashMap<String, Arc<Mutex<pool::Memory>>>>,
 }
 
 pub struct Queues {
@@ -57,6 +59,7 @@ impl Context {
             queues: Queues { cluster, deployment, set, machine, launch, vms, relist, control_plane, capacity },
             events: Events::start(client.clone()),
             sites: Mutex::default(),
+            sessions: Mutex::default(),
             pools: Mutex::default(),
             client,
             connector,
@@ -73,6 +76,11 @@ impl Context {
         Some((cluster, sites.get(key)?.clone()))
     }
 
+    pub fn has_machine_for(&self, cluster: &Key, provider_id: &str) -> bool {
+        let machines = self.machines.all_in(&group::vm(&names::vm_identity(provider_id).unwrap_or_default()));
+        machines.iter().any(|machine| Key::beside(&machine.metadata, &machine.spec.cluster_name) == *cluster)
+    }
+
     pub fn secrets(&self, namespace: &str) -> Api<Secret> {
         Api::namespaced(self.client.clone(), namespace)
     }
@@ -86,8 +94,9 @@ pub mod group {
         format!("cluster {cluster}")
     }
 
-    pub fn owner(uid: &str) -> String {
-        format!("owner {uid}")
+    /// Anyone can write any uid into an owner reference, so it counts only within a namespace.
+    pub fn owner(namespace: Option<&str>, uid: Option<&str>) -> String {
+        format!("owner {}/{}", namespace.unwrap_or_default(), uid.unwrap_or_default())
     }
 
     pub fn control_plane(cluster: &Key) -> String {
@@ -103,13 +112,14 @@ pub mod group {
         format!("unbound {cluster}")
     }
 
-    pub fn vm(cluster: &Key, identity: &str) -> String {
-        format!("vm {cluster} {identity}")
+    /// The Machines of any cluster that name this VM.
+    pub fn vm(identity: &str) -> String {
+        format!("vm {identity}")
     }
 
     /// The launches that name a Machine.
-    pub fn member(incarnation: &str) -> String {
-        format!("member {incarnation}")
+    pub fn member(namespace: Option<&str>, incarnation: &str) -> String {
+        format!("member {}/{incarnation}", namespace.unwrap_or_default())
     }
 }
 
@@ -120,7 +130,8 @@ pub fn cluster_of(meta: &ObjectMeta, in_spec: Option<&String>) -> Option<Key> {
 }
 
 fn family(meta: &ObjectMeta, cluster: Option<&Key>) -> Vec<String> {
-    cluster.map(group::cluster).into_iter().chain(keys::owner_uid(meta).map(group::owner)).collect()
+    let owner = keys::owner_uid(meta).map(|uid| group::owner(meta.namespace.as_deref(), Some(uid)));
+    cluster.map(group::cluster).into_iter().chain(owner).collect()
 }
 
 impl Stored for Cluster {}
@@ -148,7 +159,7 @@ impl Stored for Machine {
                 group::workers(cluster)
             });
             groups.push(match machine.vm_id().and_then(names::vm_identity) {
-                Some(identity) => group::vm(cluster, &identity),
+                Some(identity) => group::vm(&identity),
                 None => group::unbound(cluster),
             });
         }

@@ -122,9 +122,9 @@ async fn relist(cx: &Context, cluster: &Cluster, site: &Site, prune: bool) -> Re
     *site.offers.lock() = offers;
 
     let mut suspects = cloud("list", provider.list(&reference, None)).await?;
-    let has_machine =
-        |vm: &Vm| cx.machines.has_any(&group::vm(&site.key, &names::vm_identity(&vm.provider_id).unwrap_or_default()));
-    suspects.retain(|vm| matches!(vm.state, VmState::Running | VmState::Stopped) && !has_machine(vm));
+    suspects.retain(|vm| {
+        matches!(vm.state, VmState::Running | VmState::Stopped) && !cx.has_machine_for(&site.key, &vm.provider_id)
+    });
     if suspects.is_empty() {
         return Ok(Vec::new());
     }

@@ -13,7 +13,7 @@ use drover_api::{SignedDuration, Timestamp, names};
 use drover_provider::{Error, TagChange, Vm, VmState};
 
 use crate::{
-    context::{Context, group},
+    context::Context,
     runtime::{self, Backoff, Key, Next, Pace, Result, cloud, since},
     site::{Cloud, Site},
     wiring,
@@ -118,6 +118,10 @@ impl Memory {
         self.orders.iter().filter(|(_, pending)| !matches!(pending.outcome, Some(Ok(_))))
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.subjects.is_empty()
+    }
+
     pub fn forget(&mut self, id: &str) {
         self.subjects.remove(id);
     }
@@ -196,7 +200,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
             Ok(_) => {}
         }
         let changed = site.vms.lock().learn(ids, &answer, lag, asked);
-        changed.iter().filter_map(|id| names::vm_identity(id)).for_each(|vm| wiring::wake_vm(&cx, &key, &vm));
+        changed.iter().for_each(|id| wiring::wake_vm(&cx, &key, id));
         rest = GATHER;
     }
     if carry_out_orders(&cx, &cluster, &site).await {
@@ -261,7 +265,7 @@ async fn carry_out_orders(cx: &Context, cluster: &drover_api::Cluster, site: &Si
             if let Some(pending) = site.vms.lock().orders.get_mut(id).filter(|pending| pending.order == *order) {
                 (pending.outcome, pending.backoff) = (Some(outcome.clone()), backoff);
             }
-            wiring::wake_vm(cx, &site.key, &names::vm_identity(id).unwrap_or_default());
+            wiring::wake_vm(cx, &site.key, id);
         }
     }
     !batches.is_empty()
@@ -271,8 +275,7 @@ async fn carry_out_orders(cx: &Context, cluster: &drover_api::Cluster, site: &Si
 fn tidy(cx: &Context, site: &Site) -> Vec<String> {
     let now = runtime::now();
     let mut orphans = Vec::new();
-    let has_machine =
-        |id: &str| cx.machines.has_any(&group::vm(&site.key, &names::vm_identity(id).unwrap_or_default()));
+    let has_machine = |id: &str| cx.has_machine_for(&site.key, id);
     site.vms.lock().orders.retain(|id, _| has_machine(id));
     site.vms.lock().subjects.retain(|id, subject| {
         if subject.terminate && !subject.seen.is_gone() {

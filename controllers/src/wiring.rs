@@ -1,8 +1,8 @@
 //! Which change wakes which controller.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
-use drover_api::{Cluster, Machine, MachineDeployment, MachineSet};
+use drover_api::{Cluster, Machine, MachineDeployment, MachineSet, names};
 use futures::FutureExt;
 use kube::core::ObjectMeta;
 
@@ -90,11 +90,20 @@ pub fn wake_unbound(cx: &Context, cluster: &Key) {
 }
 
 /// Wakes the Machine that has this VM, or else whoever looks after VMs that have no Machine.
-pub fn wake_vm(cx: &Context, cluster: &Key, identity: &str) {
-    let machines = cx.machines.keys_in(&group::vm(cluster, identity));
-    if machines.is_empty() {
+pub fn wake_vm(cx: &Context, cluster: &Key, provider_id: &str) {
+    if !cx.has_machine_for(cluster, provider_id) {
         cx.queues.vms.wake(cluster);
         cx.queues.launch.wake(cluster);
+    }
+    wake_all(&cx.queues.machine, cx.machines.keys_in(&group::vm(&names::vm_identity(provider_id).unwrap_or_default())));
+}
+
+/// A Node has changed that may be of any of these clusters. One without a Machine may be that of a VM just ended.
+pub fn wake_node(cx: &Context, clusters: &BTreeSet<Key>, identity: &str) {
+    let machines = cx.machines.keys_in(&group::vm(identity));
+    if machines.is_empty() {
+        let sites: Vec<_> = clusters.iter().filter_map(|cluster| cx.sites.lock().get(cluster).cloned()).collect();
+        sites.iter().filter(|site| !site.vms.lock().is_idle()).for_each(|site| cx.queues.vms.wake(&site.key));
     }
     wake_all(&cx.queues.machine, machines);
 }

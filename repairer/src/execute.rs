@@ -41,7 +41,7 @@ pub async fn ask(client: &Client, pool: &Pool, plan: &mut Plan, now: Timestamp) 
             .repair
             .map_or(0, |last| last.requests)
             .max(machine.record().map_or(0, |record| record.repairs))
-            + 1;
+            .saturating_add(1);
         let request = json!({"metadata": {"annotations": annotations}, "spec": {"repair": {"action": action, "requests": requests}}});
         let target = ObjectReference { resource_version: machine.resource_version(), ..machine.object_ref(&()) };
         if (may_recreate || action == RepairAction::Reboot) && patch(client, &target, request).await? {

@@ -56,13 +56,14 @@ pub struct Options {
 
 /// One finding for each Machine that is down.
 pub async fn run(client: &kube::Client, options: &Options, now: Timestamp) -> Result<Vec<Finding>> {
-    let mut findings = Vec::new();
+    let (mut findings, mut outcome) = (Vec::new(), Ok(()));
     for pool in observe::pools(client, options, now).await? {
         let mut plan = plan::plan(&pool, now);
         if !options.dry_run {
-            execute::ask(client, &pool, &mut plan, now).await?;
+            // A pool whose objects cannot be changed keeps no other from being repaired.
+            outcome = outcome.and(execute::ask(client, &pool, &mut plan, now).await);
         }
         findings.extend(plan.findings);
     }
-    Ok(findings)
+    outcome.map(|()| findings)
 }

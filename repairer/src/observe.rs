@@ -7,8 +7,8 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use drover_api::{
-    Cluster, Fingerprint, Machine, MachineDeployment, MachineSet, PoolSpec, READY, SignedDuration, Timestamp, Truth,
-    find_condition, keys,
+    Cluster, Fingerprint, Machine, MachineDeployment, MachineSet, Page, PoolSpec, READY, SignedDuration, Timestamp,
+    Truth, find_condition, keys,
 };
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::ObjectReference};
 use kube::{Api, Client, Resource, ResourceExt, api::ListParams, core::NamespaceResourceScope};
@@ -40,28 +40,17 @@ where
         .namespace
         .as_ref()
         .map_or_else(|| Api::all(client.clone()), |namespace| Api::namespaced(client.clone(), namespace));
-    let mut page = ListParams {
-        field_selector: options.cluster.as_ref().map(|name| format!("{field}={name}")),
-        ..ListParams::default().limit(1000)
-    };
-    loop {
-        let request = kube::core::Request::new(Api::<K>::resource_url(&api)).list(&page)?;
+    let field_selector = options.cluster.as_ref().map(|name| format!("{field}={name}"));
+    let mut next = Some(ListParams { field_selector, ..ListParams::default().limit(1000) });
+    while let Some(params) = next {
+        let request = kube::core::Request::new(Api::<K>::resource_url(&api)).list(&params)?;
         let text = client.request_text(request).await.with_context(|| format!("cannot list the {}s", K::kind(&())))?;
-        let list: Page = serde_json::from_str(&text)?;
+        let page: Page = serde_json::from_str(&text)?;
         // One that cannot be read is the manager's to report, and is not repaired.
-        list.items.iter().filter_map(|item| serde_json::from_str(item.get()).ok()).for_each(&mut visit);
-        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-        if page.continue_token.is_none() {
-            return Ok(());
-        }
+        page.items.iter().filter_map(|item| serde_json::from_str(item.get()).ok()).for_each(&mut visit);
+        next = page.next(params);
     }
-}
-
-#[derive(serde::Deserialize)]
-struct Page<'a> {
-    metadata: kube::core::ListMeta,
-    #[serde(borrow)]
-    items: Vec<&'a serde_json::value::RawValue>,
+    Ok(())
 }
 
 async fn has_manager(client: &Client, scope: Option<&str>, now: Timestamp) -> Result<bool> {
@@ -158,7 +147,7 @@ pub async fn pools(client: &Client, options: &Options, now: Timestamp) -> Result
             Fingerprint::of(&spec.template.spec).checksum(),
         );
         (
-            meta.uid.clone().unwrap_or_default(),
+            (meta.namespace.clone(), meta.uid.clone().unwrap_or_default()),
             Pool {
                 owner: Some(ObjectReference { resource_version: meta.resource_version.clone(), ..owner }),
                 streak,
@@ -186,12 +175,10 @@ pub async fn pools(client: &Client, options: &Options, now: Timestamp) -> Result
 
     let sort = |mut machine: Machine| {
         let pool = match keys::owner_uid(machine.meta()) {
-            Some(set) => pool_of_set.get(set).and_then(|pool| pools.get_mut(*pool)),
+            Some(set) => pool_of_set.get(set).and_then(|pool| pools.get_mut(&(machine.namespace(), pool.to_string()))),
             None => {
-                let key = format!(
-                    "{:?} {} {:?}",
-                    machine.metadata.namespace, machine.spec.cluster_name, machine.spec.config.role
-                );
+                let key =
+                    (machine.namespace(), format!("{} {:?}", machine.spec.cluster_name, machine.spec.config.role));
                 Some(pools.entry(key).or_insert_with(|| {
                     new_pool(machine.namespace(), &machine.spec.cluster_name, options.defaults.clone())
                 }))

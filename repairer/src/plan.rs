@@ -63,7 +63,7 @@ pub fn symptom(machine: &Machine, pool: &Pool, now: Timestamp) -> Option<Symptom
         State::Failed => Some(Symptom::Failed),
         State::Pending => {
             let launched = machine.record()?.launched_at;
-            (now >= launched.max(pool.answers_since) + pool.policy.join_timeout.0)
+            (now >= later(launched.max(pool.answers_since), pool.policy.join_timeout.0))
                 .then_some(Symptom::NeverJoined { launched })
         }
         // An update takes a Machine out of service on purpose, and ends by itself.
@@ -80,6 +80,11 @@ pub fn symptom(machine: &Machine, pool: &Pool, now: Timestamp) -> Option<Symptom
                 .map(|(since, what)| Symptom::Unhealthy { since: since.max(pool.answers_since), what })
         }
     }
+}
+
+/// Users can write any time into an annotation, and one pool's must not end the run for all.
+fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
 }
 
 fn rounded(duration: SignedDuration) -> Span {
@@ -138,7 +143,7 @@ fn next_step(machine: &Machine, symptom: &Symptom, pool: &Pool, now: Timestamp) 
                 keys::annotation(&machine.metadata, keys::REPAIR_ASKED).and_then(|time| time.parse::<Timestamp>().ok());
             // A step helped if the Machine was then well for as long as it may be ill.
             let tried = machine.spec.repair.zip(asked).filter(|(last, asked)| {
-                last.action == RepairAction::Reboot && *since < *asked + policy.unhealthy_after.0
+                last.action == RepairAction::Reboot && *since < later(*asked, policy.unhealthy_after.0)
             });
             let done = tried
                 .and_then(|(last, _)| policy.steps.iter().position(|step| *step == last.action))
@@ -146,7 +151,7 @@ fn next_step(machine: &Machine, symptom: &Symptom, pool: &Pool, now: Timestamp) 
             (tried.map_or(*since, |(_, asked)| asked.max(*since)), &policy.steps[done..])
         }
     };
-    let left = (since + policy.unhealthy_after.0).duration_since(now);
+    let left = later(since, policy.unhealthy_after.0).duration_since(now);
     match untried.first() {
         None if policy.steps.is_empty() => Decision::Hold("repair.steps is empty".into()),
         _ if left.is_positive() => {
@@ -182,10 +187,10 @@ fn pace(machine: &Machine, symptom: &Symptom, pool: &Pool, now: Timestamp) -> Re
         .filter(|streak| streak.template == template)
         .unwrap_or_default();
     let launched = machine.record().map(|record| record.launched_at).unwrap_or_default();
-    let was_proven = matches!(symptom, Symptom::Unhealthy { since, .. } if *since > launched + PROVEN);
+    let was_proven = matches!(symptom, Symptom::Unhealthy { since, .. } if *since > later(launched, PROVEN));
     if was_proven || launched < before.last {
         // Its failure says nothing about replacements.
-        let is_recent = now < before.last + PROVEN;
+        let is_recent = now < later(before.last, PROVEN);
         return Ok(Streak {
             count: if is_recent { before.count.max(1) } else { 1 },
             last: if is_recent { before.last } else { now },
@@ -200,7 +205,7 @@ fn pace(machine: &Machine, symptom: &Symptom, pool: &Pool, now: Timestamp) -> Re
         );
         return Err(Decision::Hold(why));
     }
-    let left = (before.last + pool.policy.join_timeout.0 * (1 << before.count)).duration_since(now);
+    let left = later(before.last, pool.policy.join_timeout.0 * (1 << before.count)).duration_since(now);
     if before.count > 0 && left.is_positive() {
         return Err(Decision::Wait(format!(
             "its predecessor failed too, so the next try is in {}",

@@ -1,5 +1,7 @@
 //! Reads manifests as people write them, and checks drover's own against the CRDs.
 
+#[cfg(test)]
+mod fuzz;
 mod lines;
 
 use std::{
@@ -132,7 +134,7 @@ fn check(object: &mut Value) -> Vec<String> {
     };
     if api_version.contains("cluster.x-k8s.io") {
         return vec![format!(
-            "apiVersion: {api_version} is upstream Cluster API's; drover has kinds of its own, described in docs/api.md"
+            "apiVersion: {api_version} is upstream Cluster API's; docs/cluster-api.md gives drover's field for each of its own"
         )];
     }
     if !object["metadata"]["name"].is_string() {

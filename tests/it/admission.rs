@@ -48,6 +48,15 @@ fn bad_objects_are_refused_with_the_field_the_value_and_the_cure() {
         ),
         (machine("m", json!({"vm": {"tags": {"aws:name": "a"}}})), &["spec.vm.tags", "aws:"]),
         (deployment("pool", 1, json!({"replicas": -1})), &["spec.replicas", "-1", "0"]),
+        (deployment("pool", 20_001, json!({})), &["spec.replicas", "20000"]),
+        (
+            machine("m", json!({"bootstrap": {"files": [{"path": "/a", "content": "a".repeat(131_073)}]}})),
+            &["files[0].content", "131072"],
+        ),
+        (
+            machine("m", json!({"bootstrap": {"files": vec![json!({"path": "/a", "content": ""}); 65]}})),
+            &["bootstrap.files", "64"],
+        ),
         (
             deployment("pool", 2, json!({"template": {"spec": {"role": "ControlPlane"}}})),
             &["replicas", "control plane"],

@@ -44,7 +44,11 @@ fn through(storm: &Arc<Mutex<Storm>>, kube: &Kube) -> String {
         let (is_throttled, is_dropped, drops) = {
             let storm = storm.lock();
             let is_exposed = !(storm.spares_lease && request.uri().path().contains("/leases"));
-            (is_exposed && rand::random_bool(storm.throttled), is_exposed && rand::random_bool(storm.dropped), storm.drops)
+            (
+                is_exposed && rand::random_bool(storm.throttled),
+                is_exposed && rand::random_bool(storm.dropped),
+                storm.drops,
+            )
         };
         if is_throttled {
             return (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1")]).into_response();
@@ -84,8 +88,14 @@ fn witness(kube: &Kube) -> Arc<Mutex<Witness>> {
         };
         machine.vm_id().into_iter().for_each(|id| seen.owners.entry(id.into()).or_default().extend(machine.uid()));
         if machine.name_any().starts_with("rolled") {
-            let serves = machine.state() == Some(State::Running) && !machine.is_deleting() && machine.phase() != Some(Phase::Updating);
-            if is_gone { rolled.remove(&machine.name_any()) } else { rolled.insert(machine.name_any(), serves) };
+            let serves = machine.state() == Some(State::Running)
+                && !machine.is_deleting()
+                && machine.phase() != Some(Phase::Updating);
+            if is_gone {
+                rolled.remove(&machine.name_any())
+            } else {
+                rolled.insert(machine.name_any(), serves)
+            };
         }
         if is_whole {
             seen.most_rolled = seen.most_rolled.max(rolled.len());
@@ -98,7 +108,9 @@ fn witness(kube: &Kube) -> Arc<Mutex<Witness>> {
         }
         event.ok()
     };
-    RUNTIME.spawn(watcher(kube::Api::all(kube.client.clone()), Default::default()).filter_map(pause_on_error).map(note).count());
+    RUNTIME.spawn(
+        watcher(kube::Api::all(kube.client.clone()), Default::default()).filter_map(pause_on_error).map(note).count(),
+    );
     seen
 }
 
@@ -148,17 +160,25 @@ fn ten_minutes_of_chaos_break_no_invariant() {
     world.patch("secret/workload", json!({"stringData": {"value": stormy}}));
     restart_manager(&mut world);
     let rollout = json!({"maxSurge": BUDGET.0, "maxUnavailable": BUDGET.1});
-    world.deploy("rolled", ROLLED as u32, json!({"rollout": rollout, "template": {"spec": {"updatePolicy": "PreferInPlace"}}}));
+    world.deploy(
+        "rolled",
+        ROLLED as u32,
+        json!({"rollout": rollout, "template": {"spec": {"updatePolicy": "PreferInPlace"}}}),
+    );
     world.deploy("scaled", 250, json!({"failureDomains": ["a", "b", "c"], "repair": {"unhealthyAfter": "20s"}}));
     world.deploy("bystander", 100, json!({}));
-    let bystanders = |world: &World| Vec::from_iter(machines_of(world, "bystander").iter().map(|machine| machine["spec"]["providerID"].clone()));
+    let bystanders = |world: &World| {
+        Vec::from_iter(machines_of(world, "bystander").iter().map(|machine| machine["spec"]["providerID"].clone()))
+    };
     let (seen, before, began) = (witness(&world), bystanders(&world), Instant::now());
 
     let (mut kills, mut restarts, mut memory) = (0, 0, Vec::new());
     for step in (0..).take_while(|_| began.elapsed() < HALF * 2) {
         let is_first_half = began.elapsed() < HALF;
         let mut share = |most: f64| if random.random_bool(0.4) { most } else { 0.0 };
-        world.faults(json!({"loseReplies": share(0.4), "throttle": share(0.4), "invisibleFor": format!("{}s", share(10.0))}));
+        world.faults(
+            json!({"loseReplies": share(0.4), "throttle": share(0.4), "invisibleFor": format!("{}s", share(10.0))}),
+        );
         let (throttled, dropped, drops) = (share(0.3), share(0.005), storm.lock().drops + u32::from(step % 25 == 12));
         *storm.lock() = Storm { throttled, dropped, drops, spares_lease: !is_first_half };
         edit(&world, &mut random, step);
@@ -170,7 +190,10 @@ fn ten_minutes_of_chaos_break_no_invariant() {
             kills += 1;
         }
         std::thread::sleep(Duration::from_millis(random.random_range(0..8_000)));
-        memory.extend((began.elapsed() > HALF + Duration::from_secs(60)).then(|| world.manager.as_ref().unwrap().memory("VmRSS").unwrap()));
+        memory.extend(
+            (began.elapsed() > HALF + Duration::from_secs(60))
+                .then(|| world.manager.as_ref().unwrap().memory("VmRSS").unwrap()),
+        );
     }
     let drops = storm.lock().drops;
     *storm.lock() = Storm { drops, ..Storm::default() };
@@ -187,7 +210,9 @@ fn ten_minutes_of_chaos_break_no_invariant() {
     until("everything has settled, and writes nothing", is_whole, |is_whole| *is_whole);
 
     let (seen, vms) = (seen.lock(), world.vms());
-    let ids = |objects: Vec<serde_json::Value>, path| BTreeSet::from_iter(objects.iter().map(|object| text(object.pointer(path).unwrap()).to_owned()));
+    let ids = |objects: Vec<serde_json::Value>, path| {
+        BTreeSet::from_iter(objects.iter().map(|object| text(object.pointer(path).unwrap()).to_owned()))
+    };
     let owners = BTreeSet::from_iter(seen.owners.values().flatten());
     assert_eq!(ids(vms.clone(), "/providerID"), seen.owners.keys().cloned().collect(), "each VM has had a Machine");
     assert!(owners.len() == vms.len() && seen.owners.values().all(|uids| uids.len() == 1), "one VM a Machine");
@@ -196,7 +221,8 @@ fn ten_minutes_of_chaos_break_no_invariant() {
     assert!(seen.fewest_serving >= ROLLED - BUDGET.1, "only {} served", seen.fewest_serving);
     assert_eq!(bystanders(&world), before);
     assert!(vms.iter().filter(|vm| before.contains(&vm["providerID"])).all(|vm| vm["boots"] == 1));
-    let [early, late] = [0, 1].map(|half| memory.chunks(memory.len().div_ceil(2)).nth(half).unwrap().iter().copied().fold(0.0, f64::max));
+    let [early, late] = [0, 1]
+        .map(|half| memory.chunks(memory.len().div_ceil(2)).nth(half).unwrap().iter().copied().fold(0.0, f64::max));
     assert!(late < early * 1.15, "the manager has grown from {early} to {late} MiB");
     eprintln!(
         "{} VMs, {kills} kills, {restarts} restarts of the API server; {} to {} of {ROLLED} rolled; {early:.0}, then {late:.0} MiB",

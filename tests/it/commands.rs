@@ -162,11 +162,21 @@ fn manifests_as_people_save_them_give_the_same_objects() {
         assert_eq!(read(&contents).ok(), wanted, "{form}");
     }
 
+    std::fs::create_dir(home.path("all")).unwrap();
+    clean.split("---\n").enumerate().for_each(|(index, part)| home.write(&format!("all/{index}.yml"), part));
+    assert_eq!(home.drover("create cluster --dry-run -o json -f all").ok(), wanted);
+    assert_eq!(run(&mut home.command("create cluster --dry-run -o json -f -"), clean).ok(), wanted);
+    let with_block = format!(
+        "{clean}---\nkind: ConfigMap\napiVersion: v1\nmetadata: {{name: a}}\ndata:\n  b: |\n    c\n    ---\n    d\n"
+    );
+    assert_says(&read(with_block.as_bytes()).ok(), &[r"c\n---\nd\n"]);
+    assert_says(&read(&b"#".repeat(17 << 20)).failed(1), &["cluster.yaml", "larger than 16 MiB"]);
+
     let line_of = |part: &str| clean.lines().position(|line| line.contains(part)).unwrap() + 1;
     for (from, to, cause) in [
         ("failureDomains:", "failureDomain:", "did you mean failureDomains?"),
         ("version: v1.34.3", "version: 1.34", "1.34 is not text"),
-        ("cluster.drover.dev/v1alpha1", "cluster.x-k8s.io/v1beta2", "upstream Cluster API"),
+        ("cluster.drover.dev/v1alpha1", "cluster.x-k8s.io/v1beta2", "docs/cluster-api.md"),
         ("replicas: 2", "replicas: 2: 3", "not valid YAML"),
     ] {
         assert_says(

@@ -35,6 +35,8 @@ pub fn documents(boot: &Boot) -> Vec<Value> {
                 // As long as kubeadm keeps the uploaded certificates. The manager revokes it once it has them.
                 "bootstrapTokens": [{"token": token, "ttl": "2h"}],
                 "certificateKey": certificate_key,
+                // Its later phases go through the load balancer, which takes minutes to find the server healthy.
+                "timeouts": {"kubernetesAPICall": "5m"},
                 "patches": {"directory": PATCHES},
             }),
             json!({

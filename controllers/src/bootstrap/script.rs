@@ -8,6 +8,9 @@ use serde_json::{Value, json};
 
 use super::{Boot, Mode, kubeadm};
 
+/// Well within the Secret that stores a launch. A cloud may take less.
+const MOST_USER_DATA: usize = 512 << 10;
+
 /// A shell script made of the functions in `node.sh`, and calls to them.
 struct Script(String);
 
@@ -79,6 +82,13 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
     }
     for command in &config.bootstrap.post_commands {
         script.call("run_command", &[command])?;
+    }
+    let size = json!(script.0).to_string().len();
+    if size > MOST_USER_DATA {
+        let why = format!(
+            "bootstrap: the user data has {size} bytes, and the most is {MOST_USER_DATA}; fetch large files in a command"
+        );
+        return Err(Error::invalid(why));
     }
     Ok(UserData(script.0))
 }

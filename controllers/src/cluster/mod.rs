@@ -61,7 +61,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     let seen = observe(&cx, &cluster, &site);
     let scan = since(began);
     if seen.view.existing || seen.view.initialized {
-        site.link_task.lock().get_or_insert_with(|| LinkTask::start(cx.clone(), &site, cluster.kubeconfig_secret()));
+        site.link_task.lock().get_or_insert_with(|| LinkTask::start(cx.clone(), &site, &cluster));
     }
     let executor = Executor { cx: &cx, cluster: &cluster, site: &site };
     match plan::plan(&seen) {
@@ -204,9 +204,7 @@ impl Executor<'_> {
     }
 
     async fn provision(&self) -> Result<()> {
-        if !self.cluster.record().initialized {
-            Secrets::of(self.cx, self.cluster).check_free().await?;
-        }
+        Secrets::of(self.cx, self.cluster).check_free().await?;
         let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
         Secrets::of(self.cx, self.cluster).hold_borrowed(true).await?;
         let infrastructure = cloud("ensure_infrastructure", provider.ensure_infrastructure(&cluster)).await?;
@@ -227,7 +225,16 @@ impl Executor<'_> {
 
     async fn set_api_servers(&self, ids: Vec<String>) -> Result<()> {
         let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
-        cloud("set_api_servers", provider.set_api_servers(&cluster, &ids)).await?;
+        // Anyone can write any id into a Machine, and the provider describes only this cluster's.
+        let described =
+            if ids.is_empty() { Vec::new() } else { cloud("describe", provider.describe(&cluster, &ids)).await? };
+        let own: Vec<_> = described.into_iter().map(|vm| vm.provider_id).collect();
+        cloud("set_api_servers", provider.set_api_servers(&cluster, &own)).await?;
+        if own.len() < ids.len() {
+            return Err(
+                drover_provider::Error::unavailable("waiting for the cloud to list the control plane's VMs").into()
+            );
+        }
         self.site.cluster.lock().api_servers = Some(ids);
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use drover_api::{ClusterSpec, Kubeadm, Version, keys};
 use drover_provider::Infrastructure;
-use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::ConfigMap};
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::ConfigMap, rbac::v1::ClusterRoleBinding};
 use kube::{
     Api, Client,
     api::{Patch, PatchParams},
@@ -39,6 +39,7 @@ pub async fn store(
     settings: &Kubeadm,
     version: Option<Version>,
 ) -> Result<()> {
+    grant_kubelet_access(workload).await?;
     let maps = Api::<ConfigMap>::namespaced(workload.clone(), "kube-system");
     let map = api(maps.get("kubeadm-config")).await?;
     let before = map
@@ -59,6 +60,22 @@ pub async fn store(
         api(maps.patch("kubeadm-config", &as_manager(), &Patch::Merge(patch))).await?;
     }
     Ok(())
+}
+
+/// Newer kubeadm releases take the API server's kubelet client out of the administrators' group, and bind it this way
+/// only in `init` and `upgrade apply`. Without it, a member that joins could not run etcdctl.
+async fn grant_kubelet_access(workload: &Client) -> Result<()> {
+    let (name, group) = ("kubeadm:apiserver-kubelet-client", "rbac.authorization.k8s.io");
+    let binding = json!({
+        "apiVersion": format!("{group}/v1"),
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": name},
+        "roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": "system:kubelet-api-admin"},
+        "subjects": [{"apiGroup": group, "kind": "User", "name": "kube-apiserver-kubelet-client"}],
+    });
+    let (bindings, apply) =
+        (Api::<ClusterRoleBinding>::all(workload.clone()), PatchParams::apply(keys::MANAGER).force());
+    api(bindings.patch(name, &apply, &Patch::Apply(binding))).await.map(drop)
 }
 
 /// An upgrade in place has kubeadm do this. When the Machines are recreated instead, nothing else would.

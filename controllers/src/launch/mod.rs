@@ -34,15 +34,14 @@ const ROUND: SignedDuration = SignedDuration::from_millis(200);
 const RETRY: Pace = Pace::millis(300, 60_000);
 const COOL_DOWN: Pace = Pace::millis(10_000, 300_000);
 const CALLS_AT_ONCE: usize = 8;
+/// Until then, a cloud may still be adding VMs to those that it lists for a launch.
+const LAUNCH_ENDS_WITHIN: SignedDuration = SignedDuration::from_mins(15);
 
 /// The Machine's place in a stored launch.
 pub fn of_machine(cx: &Context, machine: &Machine) -> Option<Slot> {
     let incarnation = &machine.incarnation();
-    let launches = cx.launches.all_in(&group::member(incarnation));
-    launches
-        .iter()
-        .filter(|launch| launch.metadata.namespace == machine.metadata.namespace)
-        .find_map(|launch| launch.slot(incarnation))
+    let launches = cx.launches.all_in(&group::member(machine.metadata.namespace.as_deref(), incarnation));
+    launches.iter().find_map(|launch| launch.slot(incarnation))
 }
 
 pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
@@ -109,7 +108,7 @@ impl Launcher<'_> {
             let meta = &machine.metadata;
             keys::has_finalizer(meta, keys::FINALIZER)
                 && !(machine.is_deleting() || keys::is_marked(meta, keys::PAUSED) || machine.state() == Some(State::Failed))
-                && !self.cx.launches.has_any(&group::member(&machine.incarnation()))
+                && !self.cx.launches.has_any(&group::member(meta.namespace.as_deref(), &machine.incarnation()))
                 // A launch is retired once its Machines are bound, and this one may have been since it was read.
                 && self.cx.machines.get(&Key::of(meta)).is_some_and(|newest| newest.vm_id().is_none())
                 && machine.record().is_none()
@@ -258,23 +257,27 @@ impl Launcher<'_> {
                 }
             }
             let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
+            let mut found = Vec::new();
             if !unsent {
                 // A cloud may forget an idempotency key, but not a tag.
-                let found = cloud("list", provider.list(&cluster, Some(&request.id))).await?;
-                let settled = now
-                    > self.progress(launch, |progress| *progress.in_doubt_since.get_or_insert(now))
-                        + provider.listing_lag();
-                if found.len() >= request.count || (settled && !found.is_empty()) {
+                found = cloud("list", provider.list(&cluster, Some(&request.id))).await?;
+                let in_doubt_since = self.progress(launch, |progress| *progress.in_doubt_since.get_or_insert(now));
+                listed_by_now = now > in_doubt_since + provider.listing_lag();
+                let has_ended = listed_by_now && now > launch.created() + LAUNCH_ENDS_WITHIN;
+                if found.len() >= request.count || (has_ended && !found.is_empty()) {
                     return Ok(found);
                 }
-                listed_by_now = settled;
             }
             self.progress(launch, |progress| progress.unsent = false);
             let answer = cloud("launch", provider.launch(&cluster, request)).await;
             if answer.as_ref().err().is_none_or(|error| error.code == drover_api::ErrorCode::Unavailable) {
                 self.progress(launch, |progress| progress.in_doubt_since = Some(runtime::now()));
             }
-            answer
+            match answer {
+                // Some VMs exist, so this is no refusal of the launch.
+                Err(error) if !found.is_empty() => Err(drover_provider::Error::unavailable(error.message)),
+                answer => answer,
+            }
         };
         let empty = || drover_provider::Error::unavailable("the provider launched no VM and gave no reason");
         match call.await.and_then(|vms| Outcome::of(vms, runtime::now()).ok_or_else(empty)) {

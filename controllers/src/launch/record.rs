@@ -157,7 +157,14 @@ impl TryFrom<Secret> for Launch {
         // The parser's own message could quote the token.
         const DAMAGED: &str = "it does not hold a launch";
         let data = secret.data.as_ref().and_then(|data| data.get(DATA_KEY)).ok_or(DAMAGED)?;
-        let frozen = serde_json::from_slice(&data.0).map_err(|_| DAMAGED)?;
+        let frozen: Frozen = serde_json::from_slice(&data.0).map_err(|_| DAMAGED)?;
+        // No CRD has checked a Secret, and these reach the cloud's tags and filters.
+        let LaunchRequest { id, vm, .. } = &frozen.request;
+        let is_plain = id.bytes().all(|letter| letter.is_ascii_alphanumeric())
+            && !vm.tags.keys().any(|key| keys::is_reserved_tag(key));
+        if !is_plain || frozen.members.is_empty() {
+            return Err(DAMAGED);
+        }
         let outcome = secret.metadata.annotations.as_mut().and_then(|all| all.remove(OUTCOME));
         let outcome = outcome.map(|text| serde_json::from_str(&text)).transpose().map_err(|_| DAMAGED)?;
         Ok(Self { metadata: secret.metadata, frozen, outcome })
@@ -172,7 +179,10 @@ impl Stored for Launch {
         if meta.deletion_timestamp.is_some() && !keys::has_finalizer(meta, keys::FINALIZER) {
             return Vec::new();
         }
-        let members = launch.into_iter().flat_map(Self::claimed).map(|member| group::member(&member.incarnation));
+        let members = launch
+            .into_iter()
+            .flat_map(Self::claimed)
+            .map(|member| group::member(meta.namespace.as_deref(), &member.incarnation));
         cluster_of(meta, None).iter().map(group::cluster).chain(members).collect()
     }
 }

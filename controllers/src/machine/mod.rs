@@ -70,7 +70,7 @@ async fn step(cx: &Context, key: &Key) -> Result<Next> {
         if let Some(action) = plan.action {
             match act(cx, &seen, cluster.as_ref(), &link, action).await {
                 Ok(()) => continue,
-                Err(error) if error.is_stale() || error.may_have_landed() => return Err(error),
+                Err(error) if error.passes() => return Err(error),
                 Err(error) => {
                     report.iter_mut().for_each(|report| report.verdict.message = error.to_string());
                     result = Err(error);

@@ -9,7 +9,7 @@ use drover_api::{
 use kube::ResourceExt;
 
 use super::{
-    member::{Goal, Health, Member, NodeCheck, Updating},
+    member::{Goal, Health, Measured, Member, Updating},
     plan::Mode,
     status,
 };
@@ -20,7 +20,7 @@ pub struct Facts<'a> {
     pub deployment: &'a MachineDeployment,
     pub sets: &'a [Arc<MachineSet>],
     pub machines: &'a [Entry<Machine>],
-    pub node_is_ready: NodeCheck<'a>,
+    pub measure: &'a (dyn Fn(&Goal) -> Measured + Sync),
     pub cluster: ClusterFacts,
 }
 
@@ -76,13 +76,14 @@ impl<'a> Facts<'a> {
         }
     }
 
-    fn measure(&self, set: &'a MachineSet) -> (Vec<Member>, Option<Forbidden>) {
+    fn measure(&self, set: &'a MachineSet) -> Measured {
         let wanted = Wanted::new(&set.spec.pool.template.spec, &set.spec.pool.failure_domains, self.cluster.version);
-        Goal { wanted, set: Some(set), restart_after: set.record().restart_after, ..self.template_goal() }.measure(
-            self.machines,
-            self.node_is_ready,
-            self.now,
-        )
+        (self.measure)(&Goal {
+            wanted,
+            set: Some(set),
+            restart_after: set.record().restart_after,
+            ..self.template_goal()
+        })
     }
 
     /// The skew rules that hold even where there is no Machine to change.
@@ -100,10 +101,10 @@ impl<'a> Facts<'a> {
     }
 
     fn course(&self, goal: &'a MachineSet, members: Vec<Member>, mode: Mode) -> Course<'a> {
-        let (spec, in_place) = (
-            &self.deployment.spec,
-            members.iter().any(|member| member.needs == Some(Method::InPlace) || member.is_busy()),
-        );
+        let (spec, staying) = (&self.deployment.spec, || members.iter().filter(|member| !member.leaving));
+        // The one Machine that may be down by default is for updates in place, and no recreation may take its place.
+        let in_place = staying().any(|member| member.needs == Some(Method::InPlace) || member.is_busy())
+            && !staying().any(|member| member.needs == Some(Method::Recreate) && member.is_available());
         Course {
             goal,
             fallback: last_good(self.sets).filter(|good| good.metadata.uid != goal.metadata.uid && !goal.record().good),
@@ -132,7 +133,7 @@ pub fn decide<'a>(facts: &Facts<'a>, progress: &mut Option<Progress>) -> Decisio
     let Some(newest) = facts.sets.iter().map(Arc::as_ref).max_by_key(|set| set.revision()) else {
         return Decision::Begin(None, fresh);
     };
-    let (members, forbidden) = template.measure(facts.machines, facts.node_is_ready, facts.now);
+    let (members, forbidden) = (facts.measure)(&template);
 
     let held = match forbidden.or_else(|| facts.skew(Some(newest))) {
         Some(Forbidden { reason, message }) => {

@@ -1,8 +1,8 @@
 //! A Machine as its pool's planner sees it.
 
 use drover_api::{
-    Actual, Change, Fingerprint, Forbidden, Machine, MachineSet, Method, READY, RepairAction, SignedDuration, State,
-    Step, Timestamp, Truth, UpdatePolicy, Wanted, find_condition, keys,
+    Actual, Change, Fingerprint, Forbidden, Machine, MachineSet, Method, READY, RepairAction, STALLED, SignedDuration,
+    State, Step, Timestamp, Truth, UpdatePolicy, Wanted, find_condition, keys,
 };
 
 use crate::{
@@ -31,6 +31,13 @@ pub struct Member {
     pub is_condemned: bool,
     /// The goal's rollout made it or updated it, so it shows whether the goal works.
     pub is_trial: bool,
+    pub is_stalled: bool,
+    /// Its controller has passed what applies live on to the Node and the VM.
+    pub has_caught_up: bool,
+    /// It is available and needs nothing, and time alone will not change that.
+    pub is_settled: bool,
+    /// It is known to have all that its set passes on live.
+    pub is_stamped: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -43,7 +50,7 @@ pub enum Health {
     Unready,
     /// It has never served.
     Joining,
-    /// It has a VM, and no status.
+    /// It has a VM, and no status, or none that tells its health.
     Unobserved,
     Failed,
     /// Failed, and a replacement from the goal would fail in the same way.
@@ -73,6 +80,9 @@ pub struct Goal<'a> {
 
 /// Whether the Machine's Node is Ready, where that can be seen.
 pub type NodeCheck<'a> = &'a (dyn Fn(&Machine) -> Option<bool> + Sync);
+
+/// One member for each entry, and the first reason, if any, for which the goal must not be pursued.
+pub type Measured = (Vec<Member>, Option<Forbidden>);
 
 impl Goal<'_> {
     fn owns(&self, machine: &Machine) -> bool {
@@ -109,13 +119,7 @@ impl Goal<'_> {
         self.wanted.change(&actual)
     }
 
-    /// One member for each entry, and the first reason, if any, for which the goal must not be pursued.
-    pub fn measure(
-        &self,
-        machines: &[Entry<Machine>],
-        node_is_ready: NodeCheck,
-        now: Timestamp,
-    ) -> (Vec<Member>, Option<Forbidden>) {
+    pub fn measure(&self, machines: &[Entry<Machine>], node_is_ready: NodeCheck, now: Timestamp) -> Measured {
         let (checksum, mut forbidden) = (self.wanted.fingerprint.checksum(), None);
         let revision = self.set.map(|set| set.revision().to_string());
         let member = |entry: &Entry<Machine>| {
@@ -132,6 +136,9 @@ impl Goal<'_> {
             let Ok(machine) = entry else { return member };
             let (status, owned) = (machine.status.as_ref(), self.owns(machine));
             let applied = status.and_then(|status| status.applied.as_ref());
+            let stalled = status.and_then(|status| find_condition(&status.conditions, STALLED));
+            member.is_stalled = stalled.is_some_and(|stalled| stalled.status == Truth::True);
+            member.has_caught_up = status.is_some_and(|status| status.observed_generation == meta.generation);
             member.zone = machine.spec.failure_domain.clone().or_else(|| applied?.failure_domain.clone());
             member.is_trial = owned && keys::annotation(meta, keys::REVISION) == revision.as_deref();
             (member.health, member.ready_since) = self.health(machine, node_is_ready, now);
@@ -150,7 +157,9 @@ impl Goal<'_> {
                     }
                 };
             }
-            match machine.pending_repair().filter(|_| !member.has_failed()) {
+            let repair = machine.pending_repair();
+            member.is_settled = is_settled && member.is_available() && repair.is_none();
+            match repair.filter(|_| !member.has_failed()) {
                 Some(RepairAction::Recreate)
                     if member.is_worthless() || machine.spec.config.policy() != UpdatePolicy::InPlace =>
                 {
@@ -219,7 +228,13 @@ impl Goal<'_> {
             };
             return (health, None);
         };
-        let ready = find_condition(&status.conditions, READY).filter(|ready| ready.status == Truth::True);
+        let ready = find_condition(&status.conditions, READY);
+        if ready.is_some_and(|ready| ready.status == Truth::Unknown)
+            && !keys::is_marked(&machine.metadata, keys::PAUSED)
+        {
+            return (Health::Unobserved, None);
+        }
+        let ready = ready.filter(|ready| ready.status == Truth::True);
         // A status can be behind the Node, as it is just after the manager has started.
         let since = ready.map(|ready| ready.last_transition_time.0).filter(|_| node_is_ready(machine) != Some(false));
         let health = match (status.state, since) {

@@ -15,6 +15,7 @@ mod plan;
 pub mod preview;
 #[cfg(test)]
 mod properties;
+mod recall;
 mod revisions;
 mod run;
 mod status;
@@ -70,9 +71,8 @@ pub async fn reconcile_set(cx: Arc<Context>, key: Key) -> Result<Next> {
 pub async fn reconcile_deployment(cx: Arc<Context>, key: Key) -> Result<Next> {
     cx.sets.settle().await?;
     let Some(deployment) = cx.deployments.get(&key) else { return Ok(Next::default()) };
-    let entries = cx.sets.entries_in(&group::owner(&deployment.uid().unwrap_or_default()));
-    let sets: Vec<_> =
-        entries.iter().flatten().filter(|set| set.namespace() == deployment.namespace()).cloned().collect();
+    let entries = cx.sets.entries_in(&group::owner(Some(key.namespace()), deployment.meta().uid.as_deref()));
+    let sets: Vec<_> = entries.iter().flatten().cloned().collect();
     let Some(pool) = Pool::open(&cx, deployment.as_ref(), sets.clone()).await? else { return Ok(Next::default()) };
     if let Some(Err(unreadable)) = entries.iter().find(|entry| entry.is_err()) {
         let name = unreadable.metadata.name.as_deref().unwrap_or_default();
@@ -91,13 +91,13 @@ pub async fn reconcile_deployment(cx: Arc<Context>, key: Key) -> Result<Next> {
         return Ok(Next::now());
     }
 
-    let node_is_ready = |machine: &_| pool.node_is_ready(machine);
+    let measure = |goal: &member::Goal| pool.measure(goal);
     let facts = Facts {
         now: pool.now,
         deployment: &deployment,
         sets: &sets,
         machines: &pool.machines,
-        node_is_ready: &node_is_ready,
+        measure: &measure,
         cluster: pool.cluster_facts(),
     };
     let mut progress = pool.remember(|memory| memory.progress);

@@ -55,8 +55,8 @@ pub enum Action {
 /// The actions keep the budget in any order, and whichever of them are carried out.
 pub fn plan(seen: &Observed) -> Vec<Action> {
     let mut tally = Tally::new(seen);
-    // Without a Machine's status there is no telling what is safe to lose.
-    let can_see = !tally.staying().any(|member| member.health == Health::Unobserved);
+    // Without every Machine's health there is no telling which is safe to lose.
+    let can_see = seen.replicas == 0 || !tally.staying().any(|member| member.health == Health::Unobserved);
     if seen.mode != Mode::Hold {
         // An update that is only draining is called off if the goal no longer needs it.
         tally.move_all(|member| {
@@ -129,7 +129,11 @@ fn hold(seen: &Observed, tally: &mut Tally, can_see: bool) {
     // The Machines that the rollout added stay, as its canary or as the evidence of its failure.
     let stands_in = tally.staying().any(is_replaced);
     let is_canary = |member: &Member| seen.mode == Mode::Canary && (stands_in || member.spare);
-    let is_extra = |member: &Member| on_trial(member) && (!member.is_available() || is_canary(member));
+    // Even with no revision to fall back on, or the canary would be deleted and made again for ever.
+    let is_extra = |member: &Member| {
+        (on_trial(member) || (member.is_trial && seen.mode == Mode::Canary))
+            && (!member.is_available() || is_canary(member))
+    };
     if can_see {
         let extra =
             tally.count(|member| is_extra(member) && !member.is_busy()).min(seen.budget.surge).min(seen.replicas);

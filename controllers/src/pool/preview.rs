@@ -103,10 +103,11 @@ pub fn deployment(
         is_silent: false,
         oldest_worker,
     };
-    let facts = Facts { now, deployment, sets: &sets, machines: &entries, node_is_ready: &|_| None, cluster };
+    let measure = |goal: &super::member::Goal| goal.measure(&entries, &|_| None, now);
+    let facts = Facts { now, deployment, sets: &sets, machines: &entries, measure: &measure, cluster };
 
     let (goal, spec) = (facts.template_goal(), &deployment.spec);
-    let (members, forbidden) = goal.measure(&entries, facts.node_is_ready, now);
+    let (members, forbidden) = measure(&goal);
     let forbidden = forbidden.or_else(|| facts.skew(sets.iter().map(Arc::as_ref).max_by_key(|set| set.revision())));
     let is_held = forbidden.is_some() || spec.rollout.paused;
     let replicas = spec.pool.replicas.unwrap_or(1) as usize;

@@ -1,20 +1,25 @@
 //! Observes one pool, and carries out its plan.
 
-use std::sync::Arc;
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering::SeqCst},
+};
 
 use drover_api::{
     Cluster, Machine, MachineSet, PoolStatus, Role, SignedDuration, Timestamp, Verdict, Wanted, keys, names,
 };
 use futures::{StreamExt, stream};
 use kube::{Resource, ResourceExt};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{
     course::{ClusterFacts, Course, Progress},
     kind::PoolKind,
-    member::{Goal, Health, Member},
+    member::{Goal, Health, Measured, Member},
     plan::{self, Action, Observed, Source},
     preview::oldest_worker,
+    recall::Recall,
     status,
     template::{Origin, Stamp},
 };
@@ -34,8 +39,9 @@ const REPLACEMENTS: Pace = Pace::millis(5_000, 600_000);
 /// A pool that has replaced nothing for this long starts its backoff afresh.
 const CALM: SignedDuration = SignedDuration::from_mins(15);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Memory {
+    recall: Recall,
     replacements: Backoff,
     reported: Timestamp,
     pub progress: Option<Progress>,
@@ -49,6 +55,9 @@ pub struct Pool<'a, P> {
     link: Link,
     sets: Vec<Arc<MachineSet>>,
     pub machines: Vec<Entry<Machine>>,
+    /// For each set, where its Machines are among them.
+    places: Vec<Range<usize>>,
+    memory: Arc<Mutex<Memory>>,
     pub now: Timestamp,
 }
 
@@ -74,12 +83,14 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             cx.pools.lock().remove(object.meta().uid.as_deref().unwrap_or_default());
             return Ok(None);
         }
-        let owned = |set: &Arc<MachineSet>| {
-            cx.machines.entries_in(&group::owner(set.meta().uid.as_deref().unwrap_or_default()))
-        };
-        let mut machines: Vec<_> = sets.iter().flat_map(owned).collect();
-        // Anyone can write any uid into an owner reference.
-        machines.retain(|entry| entry_meta(entry).namespace == object.meta().namespace);
+        let (mut machines, mut places) = (Vec::new(), Vec::new());
+        for set in &sets {
+            let start = machines.len();
+            machines.extend(
+                cx.machines.entries_in(&group::owner(Some(cluster_key.namespace()), set.meta().uid.as_deref())),
+            );
+            places.push(start..machines.len());
+        }
         let link = site.as_ref().map(|site| site.link()).unwrap_or_default();
         // The Machines' health is about to be known again.
         if matches!(link, Link::Connecting) && cluster.as_ref().is_some_and(|cluster| cluster.record().initialized) {
@@ -98,7 +109,8 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             queue.wake(&Key::of(object.meta()));
             return Ok(None);
         }
-        Ok(Some(Self { cx, object, site, cluster, link, sets, machines, now }))
+        let memory = cx.pools.lock().entry(object.uid().unwrap_or_default()).or_default().clone();
+        Ok(Some(Self { cx, object, site, cluster, link, sets, machines, places, memory, now }))
     }
 
     fn cluster_is_going(&self) -> bool {
@@ -117,7 +129,18 @@ impl<'a, P: PoolKind> Pool<'a, P> {
         }
     }
 
-    pub fn node_is_ready(&self, machine: &Machine) -> Option<bool> {
+    pub fn measure(&self, goal: &Goal) -> Measured {
+        let losses = self.link.workload().map(|workload| workload.losses.load(SeqCst));
+        self.memory.lock().recall.measure(
+            goal,
+            &self.machines,
+            &|machine| self.node_is_ready(machine),
+            losses,
+            self.now,
+        )
+    }
+
+    fn node_is_ready(&self, machine: &Machine) -> Option<bool> {
         let Link::Up(workload) = &self.link else { return None };
         Some(
             machine
@@ -133,21 +156,23 @@ impl<'a, P: PoolKind> Pool<'a, P> {
         let spec = self.object.pool();
         let wanted = Wanted::new(&spec.template.spec, &spec.failure_domains, None);
         let goal = Goal { wanted, set, restart_after: None, retry: self.origin().retry, min_ready: spec.min_ready.0 };
-        goal.measure(&self.machines, &|machine| self.node_is_ready(machine), self.now).0
+        self.measure(&goal).0
     }
 
     /// How many of a set's Machines stay, and how many it has.
     pub fn size(&self, set: &MachineSet) -> (u32, u32) {
-        let own =
-            self.machines.iter().map(entry_meta).filter(|meta| keys::owner_uid(meta) == set.meta().uid.as_deref());
+        let own = self.machines[self.place(set)].iter().map(entry_meta);
         own.fold((0, 0), |(staying, all), meta| (staying + u32::from(meta.deletion_timestamp.is_none()), all + 1))
     }
 
+    fn place(&self, set: &MachineSet) -> Range<usize> {
+        let index = self.sets.iter().position(|own| own.meta().uid == set.meta().uid);
+        index.map_or(0..0, |index| self.places[index].clone())
+    }
+
     fn roster<'m>(&'m self, members: &'m [Member], set: Option<&MachineSet>) -> Vec<(&'m Entry<Machine>, &'m Member)> {
-        let belongs = |entry: &Entry<Machine>| {
-            set.is_none_or(|set| keys::owner_uid(entry_meta(entry)) == set.meta().uid.as_deref())
-        };
-        self.machines.iter().zip(members).filter(|(entry, _)| belongs(entry)).collect()
+        let place = set.map_or(0..members.len(), |set| self.place(set));
+        self.machines[place.clone()].iter().zip(&members[place]).collect()
     }
 
     fn origin(&self) -> Origin<'_> {
@@ -158,7 +183,7 @@ impl<'a, P: PoolKind> Pool<'a, P> {
     }
 
     pub fn remember<T>(&self, edit: impl FnOnce(&mut Memory) -> T) -> T {
-        edit(self.cx.pools.lock().entry(self.object.uid().unwrap_or_default()).or_default())
+        edit(&mut self.memory.lock())
     }
 
     pub async fn run(&self, course: &Course<'_>) -> Result<Next> {
@@ -240,14 +265,14 @@ impl<'a, P: PoolKind> Pool<'a, P> {
     }
 
     /// These wait until the membership is right, so that no Machine is written twice in a round.
-    fn live_writes(&self, members: &[Member]) -> Vec<Write<'_>> {
+    fn live_writes<'m>(&'m self, members: &'m [Member]) -> Vec<Write<'m>> {
         let is_over = members.iter().all(|member| member.needs.is_none() && member.is_available());
         let mut writes = Vec::new();
         for set in &self.sets {
             let stamp = Stamp::of(set);
             // A hook that its controller has just removed from a busy Machine must not be put back.
-            let open = self.machines.iter().zip(members).filter(|(entry, member)| {
-                keys::owner_uid(entry_meta(entry)) == set.meta().uid.as_deref()
+            let open = self.roster(members, Some(set)).into_iter().filter(|(_, member)| {
+                (member.spare || !member.is_stamped)
                     && !(member.leaving || member.untouchable || member.is_busy() || member.has_failed())
             });
             let patches = open.filter_map(|(entry, member)| {
@@ -333,7 +358,7 @@ impl<'a, P: PoolKind> Pool<'a, P> {
         }
         match result {
             Ok(()) => self.report(members, verdict).await.map(|_| Next::now()),
-            Err(error) if error.is_stale() || error.may_have_landed() => Err(error),
+            Err(error) if error.passes() => Err(error),
             Err(error) => {
                 // The server's message names the Machine, which differs each time.
                 let known = self.object.pool_status().and_then(|status| Verdict::read(&status.conditions));
@@ -358,7 +383,7 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             Write::Delete(entry) => machines.delete(entry_meta(entry)).await,
         };
         // After a failure no more are begun, but those in flight are seen to their end, so that the store learns of them.
-        let failure = parking_lot::Mutex::new(None);
+        let failure = Mutex::new(None);
         let attempts: Vec<_> = writes
             .into_iter()
             .map(|next| async {

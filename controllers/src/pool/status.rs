@@ -1,6 +1,6 @@
 //! What a pool reports.
 
-use drover_api::{Activity, Machine, PoolSpec, PoolStatus, STALLED, Timestamp, Truth, Verdict};
+use drover_api::{Activity, Machine, PoolSpec, PoolStatus, Timestamp, Verdict};
 use kube::core::ObjectMeta;
 
 use super::member::{Health, Member, Updating};
@@ -9,40 +9,24 @@ use crate::runtime::{Entry, entry_meta};
 pub type Roster<'a> = [(&'a Entry<Machine>, &'a Member)];
 
 pub fn counts(roster: &Roster) -> PoolStatus {
-    let count = |holds: fn(&Entry<Machine>, &Member) -> bool| {
-        roster.iter().filter(|(entry, member)| !member.leaving && holds(entry, member)).count() as u32
+    let count = |holds: fn(&Member) -> bool| {
+        roster.iter().filter(|(_, member)| !member.leaving && holds(member)).count() as u32
     };
     PoolStatus {
         replicas: roster.len() as u32,
-        ready_replicas: count(|_, member| matches!(member.health, Health::Available | Health::Ready)),
-        available_replicas: count(|_, member| member.is_available()),
-        up_to_date_replicas: count(|entry, member| {
-            member.needs.is_none() && !member.is_busy() && (member.is_worthless() || has_caught_up(entry))
+        ready_replicas: count(|member| matches!(member.health, Health::Available | Health::Ready)),
+        available_replicas: count(Member::is_available),
+        up_to_date_replicas: count(|member| {
+            member.needs.is_none() && !member.is_busy() && (member.is_worthless() || member.has_caught_up)
         }),
         ..PoolStatus::default()
     }
 }
 
-/// Its controller has passed what applies live on to the Node and the VM.
-fn has_caught_up(entry: &Entry<Machine>) -> bool {
-    entry.as_ref().is_ok_and(|machine| {
-        machine.status.as_ref().is_some_and(|status| status.observed_generation == machine.metadata.generation)
-    })
-}
-
 /// The Machine that most needs attention, if any does.
 pub fn blocker(roster: &Roster) -> Option<Verdict> {
-    let is_trouble = |entry: &Entry<Machine>, member: &Member| {
-        let is_stalled = |machine: &Machine| {
-            machine
-                .status
-                .iter()
-                .flat_map(|status| &status.conditions)
-                .any(|found| found.kind == STALLED && found.status == Truth::True)
-        };
-        !member.is_available() || entry.as_deref().is_ok_and(is_stalled)
-    };
-    let blockers = roster.iter().filter(|(entry, member)| is_trouble(entry, member)).filter_map(|(entry, member)| {
+    let troubled = roster.iter().filter(|(_, member)| !member.is_available() || member.is_stalled);
+    let blockers = troubled.filter_map(|(entry, member)| {
         let mut verdict = match entry {
             Err(unreadable) => {
                 Verdict::stalled("Unreadable", format!("it cannot be read: {unreadable}; mend it with kubectl edit"))

@@ -90,7 +90,7 @@ struct Slot<K> {
 
 pub struct Cache<K> {
     slots: BTreeMap<Key, Slot<K>>,
-    groups: HashMap<String, BTreeSet<Key>>,
+    groups: HashMap<String, BTreeMap<Key, Entry<K>>>,
     /// The watch has delivered everything up to this resource version.
     watched: u64,
     /// The highest resource version that anything has shown.
@@ -121,7 +121,7 @@ impl<K: Stored> Cache<K> {
         self.slots.iter().filter(|(_, slot)| !slot.gone).map(|(key, _)| key)
     }
 
-    pub fn group(&self, group: &str) -> impl Iterator<Item = &Key> {
+    pub fn group(&self, group: &str) -> impl Iterator<Item = (&Key, &Entry<K>)> {
         self.groups.get(group).into_iter().flatten()
     }
 
@@ -207,15 +207,13 @@ impl<K: Stored> Cache<K> {
         let after = self.entry(&key).cloned();
         let groups = |entry: &Entry<K>| K::groups(entry_meta(entry), entry.as_deref().ok());
         let [left, joined] = [&before, &after].map(|entry| entry.as_ref().map(groups).unwrap_or_default());
-        if left != joined {
-            for group in left {
-                if self.groups.get_mut(&group).is_some_and(|keys| keys.remove(&key) && keys.is_empty()) {
-                    self.groups.remove(&group);
-                }
+        for group in left.into_iter().filter(|group| !joined.contains(group)) {
+            if self.groups.get_mut(&group).is_some_and(|members| members.remove(&key).is_some() && members.is_empty()) {
+                self.groups.remove(&group);
             }
-            for group in joined {
-                self.groups.entry(group).or_default().insert(key.clone());
-            }
+        }
+        for group in joined {
+            self.groups.entry(group).or_default().extend(after.clone().map(|entry| (key.clone(), entry)));
         }
         (before.is_some() || after.is_some()).then_some(Change { key, before, after })
     }
@@ -240,7 +238,7 @@ mod tests {
     }
 
     fn contents(cache: &Cache<ConfigMap>) -> Vec<String> {
-        cache.group("all").map(|key| format!("{}@{}", key.name(), version(cache.entry(key).unwrap()))).collect()
+        cache.group("all").map(|(key, entry)| format!("{}@{}", key.name(), version(entry))).collect()
     }
 
     #[test]

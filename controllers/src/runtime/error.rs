@@ -26,6 +26,11 @@ pub enum Error {
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         match error {
+            // What is not an API server's answer may be any server's, and is not for a tenant to read.
+            kube::Error::Api(mut status) if status.reason == "Failed to parse error data" => {
+                status.message = format!("the server answered with status {}", status.code);
+                Self::Refused(status)
+            }
             kube::Error::Api(status) => Self::Refused(status),
             other => Self::Unanswered(causes(&other)),
         }
@@ -40,6 +45,11 @@ impl Error {
     /// The plan was made from an outdated view, which is routine.
     pub fn is_stale(&self) -> bool {
         matches!(self.code(), Some(404 | 409))
+    }
+
+    /// It says nothing about the object, and is not worth a status.
+    pub fn passes(&self) -> bool {
+        self.is_stale() || self.may_have_landed() || self.code() == Some(429)
     }
 
     pub fn may_have_landed(&self) -> bool {

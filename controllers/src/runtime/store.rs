@@ -54,7 +54,7 @@ impl<K: Stored> Store<K> {
     }
 
     pub fn keys_in(&self, group: &str) -> Vec<Key> {
-        self.cache.read().group(group).cloned().collect()
+        self.cache.read().group(group).map(|(key, _)| key.clone()).collect()
     }
 
     pub fn has_any(&self, group: &str) -> bool {
@@ -62,8 +62,7 @@ impl<K: Stored> Store<K> {
     }
 
     pub fn entries_in(&self, group: &str) -> Vec<Entry<K>> {
-        let cache = self.cache.read();
-        cache.group(group).filter_map(|key| cache.entry(key).cloned()).collect()
+        self.cache.read().group(group).map(|(_, entry)| entry.clone()).collect()
     }
 
     /// The group's objects that can be read.

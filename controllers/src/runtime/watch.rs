@@ -4,11 +4,11 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use drover_api::SignedDuration;
+use drover_api::{Page, SignedDuration};
 use futures::{AsyncBufReadExt, StreamExt};
 use kube::{
     api::{ListParams, WatchParams},
-    core::{ListMeta, Request},
+    core::Request,
 };
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -21,13 +21,6 @@ const WATCH_SECONDS: u32 = 60;
 const SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
 /// A watch that ends sooner has failed, and is not opened again at once.
 pub const STEADY: SignedDuration = SignedDuration::from_secs(10);
-
-#[derive(Deserialize)]
-struct Page<'a> {
-    metadata: ListMeta,
-    #[serde(borrow)]
-    items: Vec<&'a RawValue>,
-}
 
 #[derive(Deserialize)]
 struct Event<'a> {
@@ -68,17 +61,17 @@ impl<K: Stored> Store<K> {
         let version = loop {
             let request = Request::new(K::url_path(&(), namespace)).list(&params).map_err(kube::Error::BuildRequest)?;
             let text = api(self.client.request_text(request)).await?;
-            let Page { metadata, items } = decode::parse(&text)?;
-            for item in items {
+            let page: Page = decode::parse(&text)?;
+            for item in &page.items {
                 entries.push(self.cache.read().shared(decode::entry(item.get())?));
             }
-            params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                break cache::number(metadata.resource_version.as_deref());
+            match page.next(params) {
+                Some(next) => params = next,
+                None => break cache::number(page.metadata.resource_version.as_deref()),
             }
         };
         if version < seen {
-            return Err(Error::Invalid(format!(
+            return Err(Error::Unanswered(format!(
                 "the list is of version {version}, and {seen} has been seen; if etcd has been restored, restart the manager"
             )));
         }

@@ -3,7 +3,7 @@
 use drover_provider::VmState;
 use serde_json::json;
 
-use super::World;
+use super::{World, outside::now};
 
 #[derive(Default)]
 pub struct Etcd {
@@ -69,7 +69,11 @@ impl World {
     pub fn follow_quorum(&mut self) {
         let sound = Vec::from_iter(self.etcd.voters().filter(|member| self.is_healthy(member)).map(|member| member.id));
         self.etcd.leader = self.etcd.leader.filter(|leader| sound.contains(leader)).or(sound.first().copied());
-        self.answers = self.has_quorum_without("") && !self.is_cut_off;
+        let answers = self.has_quorum_without("") && !self.is_cut_off;
+        if !std::mem::replace(&mut self.answers, answers) && answers {
+            // What failed meanwhile is news only now.
+            self.intent.losses.extend(self.cloud.running().filter(|(_, host)| host.ailment.is_some()).map(|_| now()));
+        }
         if !self.answers {
             self.workload.restart();
         }

@@ -174,6 +174,10 @@ impl World {
             json!({"conditions": [{"type": "Ready", "status": status, "lastTransitionTime": since}], "nodeInfo": info});
         self.workload.patch("nodes", &name, &json!({"status": report})).unwrap();
         self.note(format_args!("Node {name} is Ready: {status}"));
+        let pod = format!("pod-on-{name}");
+        if is_ready && self.workload.get("pods", &pod).is_some_and(is_deleting) {
+            self.workload.patch("pods", &pod, &json!({"metadata": {"finalizers": []}})).unwrap();
+        }
     }
 
     pub fn version_info(&self) -> Value {

@@ -57,6 +57,13 @@ pub async fn open(text: &str) -> Result<(Client, Server), String> {
     let config = Config::from_custom_kubeconfig(parsed, &KubeConfigOptions::default())
         .await
         .map_err(|error| unusable(&error))?;
+    let url = &config.cluster_url;
+    let is_loopback = url.host().is_some_and(|host| ["localhost", "127.0.0.1", "[::1]"].contains(&host));
+    if !(url.scheme_str() == Some("https") || is_loopback)
+        || url.authority().is_some_and(|host| host.as_str().contains('@'))
+    {
+        return Err("holds a kubeconfig whose server is not https, or has a user in its URL; mend that".into());
+    }
     let server = Server { url: cluster.server.unwrap_or_default(), authority: cluster.certificate_authority_data };
     Ok((client(config).map_err(|error| unusable(&error))?, server))
 }
@@ -102,6 +109,15 @@ mod tests {
         ] {
             let refusal = open_with(json!({field: value})).await.unwrap_err();
             assert!(refusal.contains(&format!("`{field}`")), "{refusal}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_kubeconfig_may_not_lead_to_plain_http_or_show_a_password() {
+        for url in ["http://inside.invalid", "https://me:hunter2@api.invalid"] {
+            let kubeconfig = Server { url: url.into(), authority: None }.kubeconfig("demo", json!({})).to_string();
+            let refusal = open(&kubeconfig).await.map(|_| ()).unwrap_err();
+            assert!(refusal.contains("not https") && !refusal.contains("hunter2"), "{refusal}");
         }
     }
 

@@ -5,20 +5,21 @@ pub mod evict;
 pub mod kubeconfig;
 pub mod leftovers;
 pub mod node;
+mod session;
 pub mod task;
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicU64};
 
-use drover_api::{SignedDuration, Version, keys};
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, Client};
+use drover_api::{Cluster, SignedDuration, Version, keys};
+use kube::Client;
 pub use node::Node;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use session::Session;
+pub use session::Sessions;
 
 use crate::{
     context::Context,
-    runtime::{self, Backoff, Error, Key, Pace, Result, STEADY, Store, api, api_opt, outside, until},
+    runtime::{self, Backoff, Error, Key, Pace, Result, STEADY, Store, api_opt, outside, until},
     site::Site,
     wiring,
 };
@@ -29,6 +30,8 @@ const GRACE: SignedDuration = SignedDuration::from_secs(15);
 pub struct Workload {
     pub client: Client,
     pub nodes: Store<Node>,
+    /// Takes a value that it never had whenever a Node ceases to be Ready.
+    pub losses: Arc<AtomicU64>,
     pub version: Version,
     /// How the manager reaches the API server.
     pub url: String,
@@ -58,6 +61,12 @@ pub struct Outage {
     pub needs_person: bool,
 }
 
+impl From<Error> for Outage {
+    fn from(error: Error) -> Self {
+        Self { cause: error.to_string(), needs_person: matches!(error, Error::Invalid(_)) }
+    }
+}
+
 impl Link {
     pub fn workload(&self) -> Option<Arc<Workload>> {
         if let Self::Up(workload) = self { Some(workload.clone()) } else { None }
@@ -74,90 +83,81 @@ impl Drop for LinkTask {
 }
 
 impl LinkTask {
-    pub fn start(cx: Arc<Context>, site: &Site, secret: String) -> Self {
-        Self(tokio::spawn(maintain(cx, site.key.clone(), site.link.clone(), secret)))
-    }
-}
-
-async fn maintain(cx: Arc<Context>, cluster: Key, link: Arc<Mutex<Link>>, secret: String) {
-    let mut backoff = Backoff::default();
-    let mut last_up = runtime::now();
-    loop {
-        // The Secret is read on each attempt, so that a renewed kubeconfig is picked up when the old one fails.
-        let began = runtime::now();
-        let error = match connect(&cx, cluster.namespace(), &secret).await {
-            Ok(workload) => follow(&cx, &cluster, workload, &link).await,
-            Err(error) => error,
+    pub fn start(cx: Arc<Context>, site: &Site, cluster: &Cluster) -> Self {
+        let own_id = cluster.spec.existing.is_none().then(|| cluster.record().id);
+        let keeper = Keeper {
+            cx,
+            cluster: site.key.clone(),
+            link: site.link.clone(),
+            secret: cluster.kubeconfig_secret(),
+            own_id,
         };
-        let now = runtime::now();
-        let was = link.lock().clone();
-        if matches!(was, Link::Up(_)) {
-            last_up = now;
-            if now > began + STEADY {
-                backoff = Backoff::default();
+        Self(tokio::spawn(keeper.maintain()))
+    }
+}
+
+struct Keeper {
+    cx: Arc<Context>,
+    cluster: Key,
+    link: Arc<Mutex<Link>>,
+    secret: String,
+    /// The cluster's id, if the Secret must be the one that drover made for it.
+    own_id: Option<String>,
+}
+
+impl Keeper {
+    async fn maintain(self) {
+        let (mut backoff, mut last_up) = (Backoff::default(), runtime::now());
+        loop {
+            let began = runtime::now();
+            let Err(mut outage) = self.attempt().await;
+            if outage.needs_person {
+                outage.cause = format!("Secret {}/{} {}", self.cluster.namespace(), self.secret, outage.cause);
             }
-            *link.lock() = Link::Connecting;
+            let (now, was) = (runtime::now(), self.link.lock().clone());
+            if matches!(was, Link::Up(_)) {
+                last_up = now;
+                if now > began + STEADY {
+                    backoff = Backoff::default();
+                }
+                *self.link.lock() = Link::Connecting;
+            }
+            // Causes name ports and addresses, and differ each time; only a new kind of outage is news.
+            let known = matches!(&was, Link::Down(old) if !outage.needs_person && !old.needs_person || *old == outage);
+            if !known && (outage.needs_person || now >= last_up + GRACE) {
+                tracing::warn!(cluster = %self.cluster, error = outage.cause, "cannot reach the cluster");
+                *self.link.lock() = Link::Down(outage);
+                wiring::wake_cluster(&self.cx, &self.cluster);
+            }
+            let pace = if now < last_up + GRACE * 8 { Pace::millis(100, 2_000) } else { Pace::millis(100, 20_000) };
+            backoff.fail(now, pace);
+            outside::sleep(until(backoff.until)).await;
         }
-        let outage = Outage { cause: error.to_string(), needs_person: matches!(error, Error::Invalid(_)) };
-        // Causes name ports and addresses, and differ each time; only a new kind of outage is news.
-        let known = matches!(&was, Link::Down(old) if !outage.needs_person && !old.needs_person || *old == outage);
-        if !known && (outage.needs_person || now >= last_up + GRACE) {
-            tracing::warn!(%cluster, %error, "cannot reach the cluster");
-            *link.lock() = Link::Down(outage);
-            wiring::wake_cluster(&cx, &cluster);
-        }
-        let pace = if now < last_up + GRACE * 8 { Pace::millis(100, 2_000) } else { Pace::millis(100, 20_000) };
-        backoff.fail(now, pace);
-        outside::sleep(until(backoff.until)).await;
     }
-}
 
-async fn follow(cx: &Arc<Context>, cluster: &Key, workload: Arc<Workload>, link: &Mutex<Link>) -> Error {
-    if let Err(error) = workload.nodes.list(None).await {
-        return error;
+    /// The Secret is read on each attempt, so that a renewed kubeconfig is picked up when the old one fails.
+    async fn attempt(&self) -> Result<std::convert::Infallible, Outage> {
+        let kubeconfig = self.kubeconfig().await?;
+        let session = if self.own_id.is_some() { Arc::default() } else { Session::shared(&self.cx, &kubeconfig) };
+        let workload = session.open(&self.cx, &self.cluster, &kubeconfig).await?;
+        *self.link.lock() = Link::Up(workload.clone());
+        tracing::info!(cluster = %self.cluster, "the manager has reached the cluster");
+        wiring::wake_cluster(&self.cx, &self.cluster);
+        Err(session.follow(&workload).await)
     }
-    let upgraded = Arc::new(Notify::new());
-    let (listener, key, notify) = (cx.clone(), cluster.clone(), upgraded.clone());
-    workload.nodes.on_change(move |change| {
-        if change.alters(Node::essence) {
-            change
-                .states()
-                .filter_map(|node| node.identity.as_ref())
-                .for_each(|vm| wiring::wake_vm(&listener, &key, vm));
+
+    /// An error that needs a person completes a sentence about the Secret.
+    async fn kubeconfig(&self) -> Result<String> {
+        let invalid = |cause: &str| Error::Invalid(cause.into());
+        let secret = api_opt(self.cx.secrets(self.cluster.namespace()).get(&self.secret)).await?;
+        let secret =
+            secret.ok_or_else(|| invalid("does not exist; create it, with the kubeconfig under the key `value`"))?;
+        // Nobody has named this Secret, so nobody's right to read it has been checked.
+        if self.own_id.as_deref().is_some_and(|id| keys::label(&secret.metadata, keys::CLUSTER_ID_LABEL) != Some(id)) {
+            return Err(invalid("is not this cluster's; delete it, or name the Cluster differently"));
         }
-        if change.states().filter(|node| node.is_control_plane()).count() == 2 && change.alters(|node| node.version) {
-            notify.notify_one();
-        }
-    });
-    *link.lock() = Link::Up(workload.clone());
-    wiring::wake_cluster(cx, cluster);
-    tokio::select! {
-        biased;
-        () = upgraded.notified() => Error::Unanswered("the control plane's version has changed".into()),
-        Err(error) = workload.nodes.watch(None) => error,
+        let text = secret.data.and_then(|mut data| data.remove(keys::KUBECONFIG_KEY));
+        let text = text.ok_or_else(|| invalid("has no key `value`; put the kubeconfig there"))?;
+        Ok(String::from_utf8_lossy(&text.0).into())
     }
-}
-
-async fn connect(cx: &Context, namespace: &str, secret_name: &str) -> Result<Arc<Workload>> {
-    let invalid = |cause: String| Error::Invalid(format!("Secret {namespace}/{secret_name} {cause}"));
-    let secret = api_opt(cx.secrets(namespace).get(secret_name)).await?;
-    let secret =
-        secret.ok_or_else(|| invalid("does not exist; create it, with the kubeconfig under the key `value`".into()))?;
-    let text = secret.data.and_then(|mut data| data.remove(keys::KUBECONFIG_KEY));
-    let text = text.ok_or_else(|| invalid("has no key `value`; put the kubeconfig there".into()))?;
-    let (client, server) = kubeconfig::open(&String::from_utf8_lossy(&text.0)).await.map_err(invalid)?;
-
-    let version = api(client.apiserver_version()).await?.git_version.parse::<Version>();
-    let version = version.map_err(|error| Error::Invalid(format!("the cluster's API server reports that {error}")))?;
-    // kubeadm publishes the address for Nodes here. The kubeconfig's own may be a tunnel or a loopback port.
-    let info = api_opt(Api::<ConfigMap>::namespaced(client.clone(), "kube-public").get("cluster-info")).await?;
-    let published = info.and_then(|info| kubeconfig::Server::published(&info));
-    let url = server.url.clone();
-    Ok(Arc::new(Workload {
-        nodes: Store::new(client.clone()),
-        client,
-        version,
-        url,
-        join: published.unwrap_or(server),
-    }))
 }

@@ -50,7 +50,9 @@ fn progress_of(pod: Pod) -> Progress {
         Some("Succeeded") => Progress::Succeeded,
         Some("Failed") => {
             let said = state.terminated.and_then(|end| end.message).or(status.message);
-            Progress::Failed(said.map_or_else(|| "it left no message".into(), |said| said.trim().into()))
+            Progress::Failed(
+                said.map_or_else(|| "it left no message".into(), |said| crate::machine::console::excerpt(&said)),
+            )
         }
         _ => {
             let stuck =

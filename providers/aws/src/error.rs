@@ -30,7 +30,9 @@ where
 fn classify(code: &str) -> ErrorCode {
     match code {
         "RequestLimitExceeded" | "Throttling" | "ThrottlingException" => ErrorCode::Throttled,
-        "Unsupported" | "SpotMaxPriceTooLow" | "UnfulfillableCapacity" => ErrorCode::NoCapacity,
+        "Unsupported" | "SpotMaxPriceTooLow" | "UnfulfillableCapacity" | "VolumeTypeNotAvailableInZone" => {
+            ErrorCode::NoCapacity
+        }
         _ if code.starts_with("Insufficient") => ErrorCode::NoCapacity,
         "MaxSpotInstanceCountExceeded" => ErrorCode::QuotaExceeded,
         _ if code.ends_with("LimitExceeded") || code.starts_with("TooMany") => ErrorCode::QuotaExceeded,

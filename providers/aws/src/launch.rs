@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, io::Write, sync::Arc};
 
+use aws_sdk_ec2::error::ProvideErrorMetadata;
 use aws_sdk_ec2::types::{
     BlockDeviceMapping, EbsBlockDevice, HostnameType, HttpTokensState, IamInstanceProfileSpecification,
     InstanceMarketOptionsRequest, InstanceMetadataOptionsRequest, InstanceNetworkInterfaceSpecification, InstanceType,
@@ -65,12 +66,20 @@ impl Scope<'_> {
                     .then(|| InstanceMarketOptionsRequest::builder().market_type(MarketType::Spot).build()),
             )
             .set_tag_specifications(Some(kinds.map(|kind| tagged(kind, tags(all_tags.clone()))).into()));
-        match self
-            .account
-            .launches
-            .call(async { tolerating(&["IdempotentInstanceTerminated"], run.send().await) })
-            .await?
-        {
+        let mut is_refused = false;
+        let send = async {
+            let answer = run.send().await;
+            is_refused = answer.as_ref().is_err_and(|error| {
+                let status = error.raw_response().map(|response| response.status().as_u16());
+                is_refusal(status, error.code(), error.message(), &self.settings.security_groups)
+            });
+            tolerating(&["IdempotentInstanceTerminated"], answer)
+        };
+        let answer = self.account.launches.call(send).await;
+        let refused = |error: Error| {
+            if is_refused && error.code == ErrorCode::Unavailable { Error::invalid(error.message) } else { error }
+        };
+        match answer.map_err(refused)? {
             Some(made) => Ok(made
                 .instances()
                 .iter()
@@ -121,6 +130,16 @@ impl Scope<'_> {
     }
 }
 
+/// Whether EC2 will always refuse a launch, even if its code is not known here. Sending it for ever would block deletion.
+fn is_refusal(status: Option<u16>, code: Option<&str>, message: Option<&str>, users_groups: &[String]) -> bool {
+    match code {
+        None | Some("IdempotentParameterMismatch") => false,
+        // drover's own groups may have been made a moment ago.
+        Some("InvalidGroup.NotFound") => users_groups.iter().any(|id| message.unwrap_or_default().contains(id)),
+        Some(_) => matches!(status, Some(400 | 403)),
+    }
+}
+
 /// cloud-init unpacks it. The SDK does not encode it.
 fn compress(user_data: &UserData) -> Result<String> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
@@ -132,4 +151,18 @@ fn compress(user_data: &UserData) -> Result<String> {
         )));
     }
     Ok(STANDARD.encode(packed))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_launch_that_ec2_will_always_refuse_is_not_left_in_doubt() {
+        let refuses =
+            |status, code, message| super::is_refusal(Some(status), Some(code), Some(message), &["sg-1".into()]);
+        assert!(
+            refuses(400, "TagPolicyViolation", "") && refuses(400, "InvalidGroup.NotFound", "'sg-1' does not exist")
+        );
+        assert!(!refuses(400, "InvalidGroup.NotFound", "'sg-2' does not exist"));
+        assert!(!refuses(400, "IdempotentParameterMismatch", "") && !refuses(500, "InternalError", ""));
+    }
 }

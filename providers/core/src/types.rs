@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use drover_api::{Cluster, ClusterSpec, Role, Timestamp, Version, VmConfig};
+use drover_api::{Cluster, ClusterSpec, Role, Timestamp, Version, VmConfig, keys};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -130,7 +130,9 @@ pub struct TagChange {
 impl TagChange {
     /// From the tags that drover has put on a VM to those that it should have.
     pub fn between(ours: &BTreeMap<String, String>, wanted: &BTreeMap<String, String>) -> Self {
-        Self { set: wanted.clone(), remove: ours.keys().filter(|key| !wanted.contains_key(*key)).cloned().collect() }
+        // `ours` comes from an annotation, which users can edit.
+        let unwanted = ours.keys().filter(|key| !wanted.contains_key(*key) && !keys::is_reserved_tag(key));
+        Self { set: wanted.clone(), remove: unwanted.cloned().collect() }
     }
 
     pub fn apply(&self, tags: &mut BTreeMap<String, String>) {

@@ -11,6 +11,7 @@ const DEFAULT_TYPE: &str = "e2-standard-2";
 impl Scope<'_> {
     /// `None` if the zone does not have it.
     pub async fn machine_type(&self, zone: &str, name: &str) -> Result<Option<MachineType>> {
+        check_name("vm.types", name)?;
         self.api
             .call_unless(
                 404,
@@ -75,6 +76,8 @@ impl Scope<'_> {
             }
             None => ("ubuntu-os-cloud", stock.as_str(), true),
         };
+        check_name("vm.image", project)?;
+        check_name("vm.image", name)?;
         let (images, mut found) = (&self.api.images, None);
         if may_be_family {
             found = self
@@ -93,4 +96,15 @@ impl Scope<'_> {
         };
         Ok(format!("projects/{project}/global/images/{}", found.and_then(|image| image.name).ok_or_else(missing)?))
     }
+}
+
+/// A name becomes part of a URL's path.
+fn check_name(field: &str, name: &str) -> Result<()> {
+    let is_plain = name.starts_with(|first: char| first.is_ascii_lowercase())
+        && name
+            .bytes()
+            .all(|letter| letter.is_ascii_lowercase() || letter.is_ascii_digit() || b"-.:".contains(&letter));
+    let refusal =
+        || Error::invalid(format!("{field}: {name:?} is no name on GCE; use lower-case letters, digits and -"));
+    is_plain.then_some(()).ok_or_else(refusal)
 }

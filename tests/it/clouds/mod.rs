@@ -222,6 +222,7 @@ fn bad_input_shows_is_not_retried_in_a_loop_and_blocks_no_deletion<C: StandIn>()
     let cases = [
         ("image", json!({"vm": {"image": {"name": "nothing", "owner": "self"}}}), "InvalidImage", "nothing"),
         ("type", json!({"vm": {"types": ["m0-huge"]}}), "InvalidRequest", "m0-huge"),
+        ("path", json!({"vm": {"types": ["..\\..\\m0-huge"]}}), "InvalidRequest", "m0-huge"),
         ("zone", json!({"failureDomain": "mars-1a"}), "InvalidRequest", "mars-1a"),
         ("large", json!({"bootstrap": {"files": files}}), "InvalidRequest", "user data has"),
         ("quota", json!({}), "QuotaExceeded", "the quota is used up"),
@@ -233,6 +234,13 @@ fn bad_input_shows_is_not_retried_in_a_loop_and_blocks_no_deletion<C: StandIn>()
         let operation = || rig.get(&format!("machines/{name}"))["status"]["lastOperation"].take();
         assert_says(text(&until(name, operation, |last| last["errorCode"] == code)["description"]), &[message]);
     }
+    // GCE accepts such a launch, and its operation then fails.
+    rig.kubectl("delete machine quota").ok();
+    rig.ledger().faults = Faults { no_capacity: vec![C::TYPES[1]], ..Faults::default() };
+    rig.apply(&[machine("full", json!({"vm": {"types": [C::TYPES[1]]}}))]);
+    let full =
+        until("full", || rig.get("machines/full"), |full| full["status"]["lastOperation"]["errorCode"] == "NoCapacity");
+    assert!(full["status"]["phase"] == "Provisioning" && full["spec"]["providerID"].is_null(), "{full}");
     rig.until_quiet();
     let before = rig.ledger().calls.len();
     std::thread::sleep(Duration::from_secs(3));

@@ -5,7 +5,13 @@ use std::sync::{
     atomic::{AtomicI64, Ordering::SeqCst},
 };
 
-use axum::{Router, body::Body, extract::Request, http::{Method, StatusCode}, response::{IntoResponse, Response}};
+use axum::{
+    Router,
+    body::Body,
+    extract::Request,
+    http::{Method, StatusCode},
+    response::{IntoResponse, Response},
+};
 use serde_json::json;
 
 use super::{Kube, RUNTIME, block_on};

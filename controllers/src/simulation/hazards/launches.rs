@@ -161,3 +161,17 @@ fn a_throttled_cloud_is_called_seldom_and_unevenly_and_fails_no_machine() {
     world.settle();
     assert_eq!(world.cloud.hosts.len(), 41);
 }
+
+#[test]
+fn user_data_past_the_limit_is_refused_with_its_size_and_no_launch() {
+    let mut world = World::settled(1, 0, json!({}));
+    let files = vec![json!({"path": "/large", "content": "a".repeat(128 << 10)}); 4];
+    world.edit(
+        DEPLOYMENTS,
+        "workers",
+        merged(template(json!({"bootstrap": {"files": files}})), json!({"replicas": 1})),
+    );
+    world.run_for(Duration::from_secs(2));
+    assert_says(&world.says(DEPLOYMENTS, "workers"), "bytes, and the most is 524288");
+    assert_eq!(world.calls("launch"), 1);
+}

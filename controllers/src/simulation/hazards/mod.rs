@@ -3,6 +3,7 @@
 mod control_plane;
 mod launches;
 mod pools;
+mod tenants;
 mod watches;
 
 use drover_api::{Machine, Phase};

@@ -170,3 +170,30 @@ fn a_lone_set_does_not_keep_the_pin_of_an_image_that_it_no_longer_names() {
     world.settle();
     assert_eq!(["vm-001", "vm-002"].map(|host| world.host(host).vm.image_id.clone()), ["old", "new"]);
 }
+
+#[test]
+fn a_canary_stays_although_no_revision_has_been_good_yet() {
+    let mut world = World::declare(0, 1, 2, merged(template(image(BAD)), json!({"rollout": {"canary": "1m"}})));
+    world.until(|world| world.cloud.hosts.len() == 3);
+    // The first revision's Nodes come up only after it has been given up.
+    world.manager = None;
+    world.edit(DEPLOYMENTS, "workers", template(image("new")));
+    for host in ["vm-001", "vm-002"] {
+        world.host(host).vm.image_id = "old".into();
+    }
+    world.run_for(minutes(2));
+    world.start_manager();
+    world.settle();
+    assert_eq!(world.cloud.hosts.len(), 5);
+}
+
+#[test]
+fn a_scale_down_waits_until_it_can_tell_which_machine_is_least_useful() {
+    let mut world = World::settled(1, 2, json!({"repair": {"steps": []}}));
+    world.cut_off(true);
+    world.harm("vm-001", Ailment::Broken);
+    world.run_for(minutes(1));
+    world.scale("workers", 1);
+    world.run_for(minutes(5));
+    assert_eq!(world.phases("workers"), [Phase::Unknown; 2]);
+}
