@@ -88,6 +88,8 @@ pub struct ClusterView {
     pub existing: bool,
     pub provisioned: bool,
     pub initialized: bool,
+    /// It is not initialized, and may be about to be, so its first VM must not be ended.
+    pub is_claiming: bool,
     /// The control plane's version, while its API server answers.
     pub version: Option<Version>,
     /// A control plane Machine that has a VM or a launch.
@@ -170,15 +172,17 @@ impl Site {
         let deleting = cluster.is_going();
         let is_external =
             cluster.spec.cloud_provider == drover_api::CloudProvider::External && cluster.spec.existing.is_none();
+        let cluster::Memory { is_claiming, is_cleared, .. } = *self.cluster.lock();
         ClusterView {
             control_plane_vms,
             expects_control_plane,
             paused: cluster.is_paused(),
             deleting,
-            is_clearing: deleting && is_external && record.initialized && !self.cluster.lock().is_cleared,
+            is_clearing: deleting && is_external && record.initialized && !is_cleared,
             existing: cluster.spec.existing.is_some(),
             provisioned: record.provisioned,
             initialized: record.initialized,
+            is_claiming: !record.initialized && is_claiming,
             version: self.link().workload().map(|workload| workload.version),
             control_plane: members
                 .iter()

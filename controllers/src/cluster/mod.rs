@@ -33,6 +33,8 @@ pub struct Memory {
     is_furnished: bool,
     api_servers: Option<Vec<String>>,
     pub is_cleared: bool,
+    /// The write that makes the cluster initialized may be on its way, or may have landed unanswered.
+    pub is_claiming: bool,
     kubeconfig_expires: Option<Timestamp>,
 }
 
@@ -51,12 +53,16 @@ impl Memory {
 const CLEAR_WITHIN: SignedDuration = SignedDuration::from_mins(10);
 
 pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
+    cx.clusters.settle().await?;
     let Some((cluster, site)) = cx.cluster(&key) else {
         if cx.clusters.entry(&key).is_none() {
             cx.sites.lock().remove(&key);
         }
         return Ok(Next::default());
     };
+    if !cluster.record().initialized && std::mem::take(&mut site.cluster.lock().is_claiming) {
+        crate::wiring::wake_control_plane(&cx, &key);
+    }
     let began = runtime::now();
     let seen = observe(&cx, &cluster, &site);
     let scan = since(began);
@@ -327,6 +333,7 @@ impl Executor<'_> {
         secrets.check_free().await?;
         secrets.store(&names::ca_secret(name), &authorities).await?;
         secrets.store(&names::kubeconfig_secret(name), &[(keys::KUBECONFIG_KEY.into(), kubeconfig)].into()).await?;
+        self.site.cluster.lock().is_claiming = true;
         // If the Machine was deleted meanwhile, its VM is being ended and the next one must run `kubeadm init`.
         if init_launch(self.cx, &self.site.key).is_some_and(|still| still.frozen.request.id == frozen.request.id) {
             self.record(&ClusterRecord { initialized: true, ..self.cluster.record() }).await?;

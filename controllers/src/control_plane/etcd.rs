@@ -108,6 +108,11 @@ impl Etcd {
         self.run(OWN, &format!("member remove {id:x}")).await.map(drop)
     }
 
+    /// etcd refuses while the learner has not caught up.
+    pub async fn promote(&self, id: u64) -> Result<()> {
+        self.run(OWN, &format!("member promote {id:x}")).await.map(drop)
+    }
+
     /// Only the leader itself takes this request.
     pub async fn move_leader(&self, from: u64, to: u64) -> Result<()> {
         self.run(self.urls.get(&from).map_or(OWN, String::as_str), &format!("move-leader {to:x}")).await.map(drop)

@@ -27,6 +27,7 @@ pub struct Seat {
     pub intent: Intent,
     /// When its VM was launched, if that runs and has not joined yet.
     pub joining_since: Option<Timestamp>,
+    pub launched_at: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,6 +63,7 @@ pub enum Action {
     },
     /// With its Machine, if it has one.
     Remove(u64, Option<String>),
+    Promote(u64),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -125,6 +127,13 @@ pub fn plan(seen: &Observed) -> (Clearance, Option<Action>) {
         return (clearance, Some(Action::Remove(stray.id, None)));
     }
 
+    // kubeadm promotes its own learner, unless its VM went down just before.
+    let is_forgotten = |seat: &&Seat| seat.intent == Intent::Stay && seen.now >= seat.launched_at + JOIN_WINDOW;
+    let mut forgotten = seen.seats.iter().filter(is_forgotten).filter_map(member_of);
+    if let Some(learner) = forgotten.find(|member| member.is_learner && member.is_healthy) {
+        return (clearance, Some(Action::Promote(learner.id)));
+    }
+
     // What costs the quorum nothing comes first.
     let counts = |seat: &Seat| member_of(seat).is_some_and(|member| member.is_healthy && !member.is_learner);
     let mut queue: Vec<_> = seen
@@ -147,6 +156,10 @@ pub fn plan(seen: &Observed) -> (Clearance, Option<Action>) {
             (_, _, Some(member)) => waiting(
                 "EtcdUnhealthy",
                 format!("etcd member {} is not a healthy voter; repair or delete its Machine", member.name),
+            ),
+            (Intent::Disrupt, ..) if voters == 2 && seen.wanted > 2 => waiting(
+                "WaitingForReplacement",
+                "etcd cannot do without either of its two members until a third votes".into(),
             ),
             (Intent::Drained | Intent::Leave, ..) if healthy <= seen.wanted.max(1) => {
                 waiting("WaitingForReplacement", "a healthy member leaves etcd only once its replacement votes".into())
@@ -209,6 +222,7 @@ mod tests {
                 member,
                 intent,
                 joining_since: word.contains('~').then_some(Timestamp::UNIX_EPOCH),
+                launched_at: if word.contains("old") { Timestamp::MIN } else { Timestamp::UNIX_EPOCH },
             }
         };
         let (members, seats): (Vec<_>, Vec<_>) =
@@ -224,6 +238,7 @@ mod tests {
         let letter = |id: u64| char::from(id as u8);
         match plan(&seen) {
             (_, Some(Action::Remove(id, _))) => format!("remove {}", letter(id)),
+            (_, Some(Action::Promote(id))) => format!("promote {}", letter(id)),
             (_, Some(Action::MoveLeader { to, .. })) => format!("lead {}", letter(to)),
             (Clearance { have_left, .. }, _) if !have_left.is_empty() => {
                 format!("left {}", Vec::from_iter(have_left).join(" "))
@@ -238,6 +253,7 @@ mod tests {
         let cases = [
             ("A*", "a b:join c:join", 3, "go b"),
             ("A* B?", "a b~ c:join", 3, "WaitingForTurn"),
+            ("A* B C?", "a b c:old", 3, "promote c"),
             ("A* B C", "a:leave b c", 3, "WaitingForReplacement"),
             ("A* B C", "a:leave b c d:join", 3, "go d"),
             ("A* B C D?", "a:leave b c d", 3, "EtcdUnhealthy"),
@@ -256,6 +272,7 @@ mod tests {
             ("A* B C d e", "a b c d:drained e:drained", 5, "remove d"),
             ("A b c", "a b:drained c:drained", 3, "QuorumLost"),
             ("A* B C", "a:busy b:update c", 3, "WaitingForTurn"),
+            ("A* B", "a:update b c:join", 3, "go c"),
             // Members without a Machine.
             ("A* _?", "a b:join", 3, "remove _"),
             ("A* _?", "a b~", 3, ""),

@@ -1,5 +1,5 @@
 //! Looks after a cluster's etcd membership. It asks etcd only while some control plane Machine is waiting to join,
-//! leave or be disrupted; those Machines then read the answer from the site.
+//! leave or be disrupted, or is not known to have become a voter. The Machines read the answer from the site.
 
 mod etcd;
 mod gate;
@@ -27,6 +27,8 @@ use crate::{
 pub struct Memory {
     pub clearance: Clearance,
     removed: BTreeSet<String>,
+    /// The members that were no learners at the last look.
+    promoted: BTreeSet<String>,
     /// Looks slow down while nothing changes.
     again: Backoff,
     proxy_version: Option<Version>,
@@ -62,12 +64,14 @@ fn seat(cx: &Context, machine: &Machine) -> Seat {
         (None, Some(_)) => Some(runtime::now()),
         _ => None,
     };
+    let launched_at = record.as_ref().map(|record| record.launched_at).unwrap_or_default();
     let member = record.map(|record| machine.node_name().unwrap_or(member_name(&record.provider_id)).to_owned());
     Seat {
         machine: machine.name_any(),
         intent: if member.is_none() && joining_since.is_some() { Intent::Stay } else { intent },
         member,
         joining_since,
+        launched_at,
     }
 }
 
@@ -95,7 +99,9 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         seat.joining_since.take_if(|_| machine.vm_id().is_some_and(|id| site.vms.lock().sighting(id).is_gone()));
     }
     let workload = site.link().workload();
-    if seats.iter().all(|seat| matches!(seat.intent, Intent::Stay | Intent::Disrupted)) {
+    let joined = || seats.iter().filter(|seat| seat.joining_since.is_none()).filter_map(|seat| seat.member.as_ref());
+    let may_be_learning = joined().any(|name| !site.etcd.lock().promoted.contains(name));
+    if !may_be_learning && seats.iter().all(|seat| matches!(seat.intent, Intent::Stay | Intent::Disrupted)) {
         publish(&cx, &site, Clearance::default());
         site.etcd.lock().removed.clear();
         return follow_version(&site, workload.as_deref(), &machines).await.map(|()| Next::default());
@@ -108,6 +114,9 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     let removed = site.etcd.lock().removed.clone();
     let (mut clearance, action) = match &surveyed {
         Ok(etcd) => {
+            let is_learner =
+                |name: &String| etcd.members.iter().any(|member| member.is_learner && member.name == *name);
+            site.etcd.lock().promoted = joined().filter(|name| !is_learner(name)).cloned().collect();
             let vm_is_gone = confirm_gone(&cx, &cluster, &site, etcd, &seats).await?;
             gate::plan(&Observed {
                 now: runtime::now(),
@@ -129,6 +138,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     publish(&cx, &site, clearance);
     match (action, &surveyed) {
         (Some(Action::MoveLeader { from, to }), Ok(etcd)) => etcd.move_leader(from, to).await?,
+        (Some(Action::Promote(id)), Ok(etcd)) => etcd.promote(id).await?,
         (Some(Action::Remove(id, machine)), Ok(etcd)) => {
             etcd.remove(id).await?;
             tracing::info!(member = format!("{id:x}"), machine, "removed an etcd member");

@@ -63,6 +63,9 @@ pub fn delete(seen: &Observed, cluster: &ClusterView) -> Stage {
             "waiting for the cluster to delete its Services' load balancers first",
         ));
     }
+    if machine.is_control_plane() && cluster.is_claiming {
+        return Break(Plan::default());
+    }
     if machine.is_control_plane() && cluster.deleting && cluster.has_workers && !seen.vm.is_gone() {
         return hold(Verdict::working("Deleting", "waiting for the workers to go first"));
     }

@@ -157,6 +157,10 @@ impl Goal<'_> {
                     }
                 };
             }
+            // A canary whose update failed proves nothing to a rollout that is tried again.
+            member.is_trial &= member.needs != Some(Method::InPlace)
+                || member.is_busy()
+                || keys::annotation(meta, keys::RETRY) == self.retry;
             let repair = machine.pending_repair();
             member.is_settled = is_settled && member.is_available() && repair.is_none();
             match repair.filter(|_| !member.has_failed()) {

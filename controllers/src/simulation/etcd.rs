@@ -108,6 +108,11 @@ impl World {
                 self.change(&member.host, |_| {});
                 json!({})
             }
+            [.., "member", "promote", word] => {
+                self.wrote(format_args!("promote {word}"));
+                self.etcd.members.iter_mut().find(|member| member.id == id(word))?.votes = true;
+                json!({})
+            }
             [.., "move-leader", word] => {
                 self.wrote(format_args!("move the leader to {word}"));
                 self.etcd.leader = Some(id(word));

@@ -5,7 +5,8 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use drover_api::{
-    Cluster, Machine, PoolSpec, READY, Role, Rollout, SignedDuration, Step, Timestamp, Truth, find_condition, keys,
+    Cluster, Machine, PoolSpec, READY, Role, Rollout, SignedDuration, State, Step, Timestamp, Truth, find_condition,
+    keys,
 };
 use drover_provider::{LaunchRequest, VmState};
 use http::Method;
@@ -54,6 +55,15 @@ fn pool_of(machine: &Machine) -> Option<(&'static str, &str)> {
     labelled(DEPLOYMENTS, keys::DEPLOYMENT_LABEL).or_else(|| labelled("machinesets", keys::SET_LABEL))
 }
 
+fn is_being_updated(machine: &Machine) -> bool {
+    let (Some(record), granted) = (machine.record(), |key| keys::annotation(&machine.metadata, key)) else {
+        return false;
+    };
+    record.updating().is_some()
+        || granted(keys::UPDATE_GRANTED).is_some_and(|to| to != record.applied.checksum() && record.update.is_none())
+        || granted(keys::REBOOT_GRANTED).is_some_and(|request| request.parse::<u32>().unwrap() > record.repairs)
+}
+
 impl World {
     fn recent_losses(&self) -> usize {
         self.intent.losses.iter().filter(|time| now() < **time + NEWS).count()
@@ -82,13 +92,9 @@ impl World {
         let Some(record) = machine.record() else { return false };
         let name = host_name(&record.provider_id);
         let node = self.workload.get("nodes", name).unwrap_or(&Value::Null);
-        let granted = |key| keys::annotation(&machine.metadata, key);
-        let is_granted = granted(keys::UPDATE_GRANTED)
-            .is_some_and(|to| to != record.applied.checksum() && record.update.is_none())
-            || granted(keys::REBOOT_GRANTED).is_some_and(|request| request.parse::<u32>().unwrap() > record.repairs);
         self.cloud.hosts[name].is_up()
             && node["status"]["conditions"][0]["status"] == "True"
-            && !(machine.is_deleting() || is_granted || record.updating().is_some())
+            && !(machine.is_deleting() || is_being_updated(machine))
     }
 
     /// Its Node has only just become Ready, and its status does not show it as available.
@@ -146,7 +152,7 @@ impl World {
         }
         let Some(pool) = pool_of(&machine) else { return };
         let (asked, peers) = (self.asked(pool), self.machines(pool.1));
-        let staying = peers.iter().filter(|peer| !peer.is_deleting()).count();
+        let staying = peers.iter().filter(|peer| !peer.is_deleting() && peer.state() != Some(State::Failed)).count();
         let Some(before) = before.map(|before| Machine::deserialize(before).unwrap()) else {
             let most =
                 asked.iter().map(|asked| asked.replicas() + asked.rollout.budget(asked.replicas(), true).surge).max();
@@ -165,7 +171,9 @@ impl World {
         }
         self.intent.losses.extend(self.is_late.then(now));
         let floor = |asked: &Asked| {
-            asked.replicas().saturating_sub(asked.rollout.budget(asked.replicas(), !machine.is_deleting()).unavailable)
+            asked
+                .replicas()
+                .saturating_sub(asked.rollout.budget(asked.replicas(), peers.iter().any(is_being_updated)).unavailable)
         };
         let (floor, serving) =
             (asked.iter().map(floor).min().unwrap(), peers.iter().filter(|peer| self.serves(peer)).count());
@@ -217,7 +225,10 @@ impl World {
             is_under_way || self.is_late || facts.was_harmed,
             "only intent disrupts: {host} is restarted without a cause"
         );
-        let is_needed = facts.is_up() && self.etcd.voters().count() > 1 && !self.has_quorum_without(host);
+        // A control plane of one cannot help it.
+        let is_redundant =
+            self.asked((DEPLOYMENTS, "cp")).iter().all(|asked| asked.replicas() > 1) && self.etcd.voters().count() > 1;
+        let is_needed = facts.is_up() && is_redundant && !self.has_quorum_without(host);
         assert!(
             !is_needed || facts.launch.request.role == Role::Worker || self.recent_losses() > 0,
             "quorum is kept: etcd cannot do without {host}"

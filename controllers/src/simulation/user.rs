@@ -99,7 +99,10 @@ impl World {
             .flat_map(|plural| self.management.all(plural));
         let unready = objects.find(|object| is_deleting(object) || verdict(object) != Some(Verdict::ready()));
         let launch = || self.management.all("secrets").find(|secret| name(secret).contains("-launch-"));
-        unready.or_else(launch).map(|object| format!("{}: {:?}", name(object), verdict(object)))
+        let learner =
+            || self.etcd.members.iter().find(|member| !member.votes && self.cloud.hosts[&member.host].is_up());
+        let said = unready.or_else(launch).map(|object| format!("{}: {:?}", name(object), verdict(object)));
+        said.or_else(|| learner().map(|member| format!("{member:?}")))
     }
 
     /// Returns whether all has been Ready for two looks in a row, within that many minutes.
