@@ -51,13 +51,13 @@ fn two_hundred_machines_make_two_hundred_vms_whatever_fails() {
 }
 
 #[test]
-fn a_thousand_machines_cost_six_writes_each_and_then_nothing() {
+fn a_thousand_machines_cost_five_writes_each_and_then_nothing() {
     let mut world = World::new();
     let before = world.until_quiet();
     world.deploy("pool", 1000, json!({"failureDomains": ["a", "b", "c"]}));
     let settled = world.until_quiet();
     eprintln!("writes: {}, cloud calls: {}", settled - before, world.cloud_calls());
-    assert!((3_000..=6_000).contains(&(settled - before)), "{} writes", settled - before);
+    assert!((3_000..=5_200).contains(&(settled - before)), "{} writes", settled - before);
 
     let calls = world.cloud_calls();
     std::thread::sleep(Duration::from_secs(15));

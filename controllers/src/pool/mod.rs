@@ -139,13 +139,16 @@ pub async fn reconcile_deployment(cx: Arc<Context>, key: Key) -> Result<Next> {
     };
     let upkeep = revisions::upkeep(&deployment, &sets, &course, |set| pool.size(set));
     if upkeep.iter().any(|change| !change.is_progress) || (!upkeep.is_empty() && pool.is_report_due()) {
+        // New Machines need not wait for a set to note their number.
+        let is_growth = upkeep.iter().all(|change| change.is_count) && deployment.spec.pool.replicas > last_count();
+        let grown = if is_growth { pool.run(&course).await.map(drop) } else { Ok(()) };
         for revisions::Upkeep { set, patch, .. } in upkeep {
             match patch {
                 Some(patch) => cx.sets.patch(set.meta(), patch).await?,
                 None => cx.sets.delete(set.meta()).await?,
             }
         }
-        return Ok(Next::now());
+        return grown.map(|()| Next::now());
     }
     let next = pool.run(&course).await?;
     Ok(if upkeep.is_empty() {

@@ -76,7 +76,9 @@ pub struct Upkeep<'a> {
     pub set: &'a MachineSet,
     /// `None` deletes it.
     pub patch: Option<Value>,
-    /// Only a count has moved, which can wait.
+    /// Only its count changes.
+    pub is_count: bool,
+    /// Machines are merely moving between sets, so it can wait.
     pub is_progress: bool,
 }
 
@@ -102,6 +104,7 @@ pub fn upkeep<'a>(
                 return set.meta().deletion_timestamp.is_none().then_some(Upkeep {
                     set,
                     patch: None,
+                    is_count: false,
                     is_progress: false,
                 });
             }
@@ -110,11 +113,12 @@ pub fn upkeep<'a>(
         unassigned -= replicas;
         let own = &set.spec.pool;
         let spec = set_spec(if course.is_frozen { own } else { &deployment.spec.pool }, &set.name_any(), own, replicas);
-        let is_progress = adds_up && replicas > 0 && PoolSpec { replicas: own.replicas, ..spec.clone() } == *own;
+        let is_count = PoolSpec { replicas: own.replicas, ..spec.clone() } == *own;
         (spec != *own).then(|| Upkeep {
             set,
             patch: Some(json!({"spec": merge_patch(&to_json(own), &to_json(&spec))})),
-            is_progress,
+            is_count,
+            is_progress: is_count && adds_up && replicas > 0,
         })
     };
     by_age.into_iter().filter_map(keep).collect()

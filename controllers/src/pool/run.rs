@@ -8,7 +8,11 @@ use std::{
 use drover_api::{
     Cluster, Machine, MachineSet, PoolStatus, Role, SignedDuration, Timestamp, Verdict, Wanted, keys, names,
 };
-use futures::{StreamExt, stream};
+use futures::{
+    StreamExt,
+    future::{OptionFuture, join_all},
+    stream,
+};
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -357,6 +361,8 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             self.set_growing(false);
         }
         match result {
+            // The next round has the sets' counts after these writes.
+            Ok(()) if is_last_round => self.report_with(&[], members, verdict).await.map(|_| Next::now()),
             Ok(()) => self.report(members, verdict).await.map(|_| Next::now()),
             Err(error) if error.passes() => Err(error),
             Err(error) => {
@@ -407,15 +413,19 @@ impl<'a, P: PoolKind> Pool<'a, P> {
         }
     }
 
-    /// Writes the statuses that differ: news at once, and mere progress now and then.
     async fn report(&self, members: &[Member], verdict: &Verdict) -> Result<Next> {
+        self.report_with(&self.sets, members, verdict).await
+    }
+
+    /// Writes the statuses that differ: news at once, and mere progress now and then.
+    async fn report_with(&self, sets: &[Arc<MachineSet>], members: &[Member], verdict: &Verdict) -> Result<Next> {
         let (meta, before) = (self.object.meta(), self.object.pool_status());
         let newest = self.sets.iter().max_by_key(|set| set.revision());
         let newer_image = self.site.as_ref().zip(newest).and_then(|(site, set)| crate::launch::newer_image(site, set));
         let mut own = status::status(meta, self.object.pool(), before, &self.roster(members, None), verdict, self.now);
         own.newer_image = newer_image.unwrap_or_else(|| before?.newer_image.clone());
         let children =
-            self.sets.iter().filter(|set| set.meta().uid != meta.uid).map(|set| (set, self.set_status(set, members)));
+            sets.iter().filter(|set| set.meta().uid != meta.uid).map(|set| (set, self.set_status(set, members)));
         let children: Vec<_> = children.filter(|(set, status)| set.status.as_ref() != Some(status)).collect();
         if children.is_empty() && before == Some(&own) {
             return Ok(Next::default());
@@ -425,13 +435,10 @@ impl<'a, P: PoolKind> Pool<'a, P> {
             return Ok(Next::at(due));
         }
         self.remember(|memory| memory.reported = runtime::now());
-        for (set, status) in children {
-            self.cx.sets.set_status(set.meta(), &status).await?;
-        }
-        if before != Some(&own) {
-            P::store(self.cx).set_status(meta, &own).await?;
-        }
-        Ok(Next::default())
+        let of_sets = join_all(children.iter().map(|(set, status)| self.cx.sets.set_status(set.meta(), status)));
+        let of_pool = OptionFuture::from((before != Some(&own)).then(|| P::store(self.cx).set_status(meta, &own)));
+        let (of_sets, of_pool) = tokio::join!(of_sets, of_pool);
+        of_sets.into_iter().chain(of_pool).collect::<Result<()>>().map(|()| Next::default())
     }
 
     pub fn is_report_due(&self) -> bool {

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
 
-use super::{Change, Entry, Key, Result, Stored, api, cache::Cache, decode, entry_meta};
+use super::{Change, Entry, Key, Result, Stored, api, cache::Cache, decode, entry_meta, now, since};
 
 const WRITES_IN_FLIGHT: usize = 24;
 
@@ -164,10 +164,13 @@ impl<K: Stored> Store<K> {
     }
 
     async fn send(&self, method: Method, url: String, content_type: &str, body: Vec<u8>) -> Result<String> {
-        let request = http::Request::builder().method(method).uri(url).header("content-type", content_type).body(body);
+        let request =
+            http::Request::builder().method(&method).uri(&url).header("content-type", content_type).body(body);
         let request = request.map_err(kube::Error::HttpError)?;
-        let _turn = self.writes.acquire().await;
-        api(self.client.request_text(request)).await
+        let (_turn, began) = (self.writes.acquire().await, now());
+        let answer = api(self.client.request_text(request)).await;
+        tracing::trace!(%method, url, took = ?since(began), "called the API server");
+        answer
     }
 
     fn absorb(&self, answer: &str) -> Result<()> {

@@ -123,6 +123,9 @@ impl World {
                 self.wrote(format_args!("terminate {name}"));
                 self.judge_termination(&name);
                 self.change(&name, |host| host.vm.state = VmState::Terminating);
+                if self.is_instant {
+                    self.host(&name).vm.state = VmState::Terminated;
+                }
                 after(seconds(0.0, 40.0), move |world| world.host(&name).vm.state = VmState::Terminated);
             }
         }

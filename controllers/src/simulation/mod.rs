@@ -57,6 +57,8 @@ pub struct World {
     updates_fail: bool,
     learning_seconds: f64,
     is_cut_off: bool,
+    /// Nodes have no pods and VMs end at once, as in the benchmark.
+    is_instant: bool,
 
     /// The workload cluster's API server.
     answers: bool,
@@ -64,6 +66,7 @@ pub struct World {
     is_late: bool,
     /// By the manager and the repairer, to either API server, to etcd and to the cloud.
     writes: usize,
+    management_writes: usize,
     /// The one with which the manager last connected to the workload cluster.
     client_certificate: Option<String>,
     is_told: bool,

@@ -129,6 +129,7 @@ impl World {
             _ => server.delete(plural, name, &request.body),
         };
         if request.method != Method::GET {
+            self.management_writes += usize::from(side == Side::Management);
             let Request { method, plural, name, part, body, .. } = &request;
             self.wrote(format_args!("{method} {plural}/{name} {part} {:?} {body}", answer.as_ref().err()));
             if let Ok(written) = &answer {

@@ -145,7 +145,9 @@ impl World {
         let node = json!({"metadata": {"name": name, "labels": labels}, "spec": {"providerID": host.vm.provider_id}});
         self.workload.create("nodes", node).unwrap();
         let pod = json!({"metadata": {"name": format!("pod-on-{name}"), "namespace": "default", "creationTimestamp": api_time(now())}, "spec": {"nodeName": name}});
-        self.workload.create("pods", pod).unwrap();
+        if !self.is_instant {
+            self.workload.create("pods", pod).unwrap();
+        }
         self.renew_certificates(name);
         self.change(name, |host| host.has_joined = true);
     }

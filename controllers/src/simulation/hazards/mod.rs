@@ -1,6 +1,7 @@
 //! Ways in which machine operators fail, each played out once. The invariants are judged all along.
 
 mod control_plane;
+mod costs;
 mod launches;
 mod pools;
 mod tenants;
