@@ -40,7 +40,8 @@ pub async fn members<K: Namespaced>(management: &Management, cluster: &str) -> R
         }
         found.push(object);
     };
-    list_all(&management.api(), ListParams::default().fields(&format!("spec.clusterName={cluster}")), keep).await?;
+    let own = ListParams::default().fields(&format!("spec.clusterName={cluster}"));
+    list_all(&management.api(), if K::kind(&()) == "Machine" { Page::cached(own) } else { own }, keep).await?;
     Ok(found)
 }
 

@@ -41,7 +41,9 @@ where
         .as_ref()
         .map_or_else(|| Api::all(client.clone()), |namespace| Api::namespaced(client.clone(), namespace));
     let field_selector = options.cluster.as_ref().map(|name| format!("{field}={name}"));
-    let mut next = Some(ListParams { field_selector, ..ListParams::default().limit(1000) });
+    let first = ListParams { field_selector, ..ListParams::default().limit(1000) };
+    // Each request for a repair names the version of the Machine that was read, so an old one asks nothing.
+    let mut next = Some(if K::kind(&()) == "Machine" { Page::cached(first) } else { first });
     while let Some(params) = next {
         let request = kube::core::Request::new(Api::<K>::resource_url(&api)).list(&params)?;
         let text = client.request_text(request).await.with_context(|| format!("cannot list the {}s", K::kind(&())))?;
