@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use drover_api::{Activity, CloudProvider, Cluster, ProviderChoice};
+use drover_api::{Activity, CloudProvider, Cluster, ProviderChoice, patch_as};
 use drover_controllers::leftovers;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     ResourceExt,
-    api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
+    api::{DeleteParams, ListParams, Patch, Preconditions},
 };
 
 use crate::{
@@ -65,7 +65,7 @@ pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOp
 
     let clusters = management.api::<Cluster>();
     if cluster.spec.deletion_protection {
-        let params = PatchParams { field_manager: Some(field_manager()), ..PatchParams::default() };
+        let params = patch_as(field_manager());
         let lift = serde_json::json!({"metadata": {"uid": cluster.uid()}, "spec": {"deletionProtection": null}});
         clusters.patch(&name, &params, &Patch::Merge(lift)).await.map_err(plain)?;
     }

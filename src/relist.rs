@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use drover_api::{Cluster, RelistStatus};
-use kube::api::{Patch, PatchParams};
+use drover_api::{Cluster, RelistStatus, patch_as};
+use kube::api::Patch;
 use serde_json::json;
 
 use crate::{
@@ -17,14 +17,15 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub async fn run(target: &Target, RelistOptions { name, prune, yes, output }: RelistOptions) -> Result<()> {
     let management = Management::connect(target).await?;
-    let mut result = relist(&management, &name, false).await?;
+    let mut result = relist(&management, &name, None).await?;
     let pruned = result.stray_count as usize;
     if prune && pruned > 0 {
         eprintln!("{}", describe(&name, &result));
         if !yes {
             terminal::confirm("Terminate them, without a drain?")?;
         }
-        result = relist(&management, &name, true).await?;
+        result = relist(&management, &name, Some(&result)).await?;
+        ensure!(result.stray_count == 0, "{}", changed(&name));
         eprintln!("{} being terminated.", count(pruned, "VM"));
     }
     if output.is_json() {
@@ -49,12 +50,18 @@ fn describe(name: &str, result: &RelistStatus) -> String {
     }
 }
 
-async fn relist(management: &Management, name: &str, prune: bool) -> Result<RelistStatus> {
+fn changed(name: &str) -> String {
+    format!("the strays of Cluster {name} have changed since they were listed, so none was pruned; run this again")
+}
+
+async fn relist(management: &Management, name: &str, prune: Option<&RelistStatus>) -> Result<RelistStatus> {
     let cluster: Cluster = management.named(name).await?;
     ensure!(!cluster.is_paused(), "Cluster {name} is paused; unset spec.paused and its annotation first");
+    let listed = cluster.status.as_ref().and_then(|status| status.relist.clone()).unwrap_or_default();
+    ensure!(prune.is_none_or(|confirmed| confirmed.has_same_strays(&listed)), "{}", changed(name));
     let request = cluster.spec.relist.requests.max(cluster.record().relisted) + 1;
-    let patch = json!({"spec": {"relist": {"requests": request, "pruneRequest": prune.then_some(request)}}});
-    let params = PatchParams { field_manager: Some(field_manager()), ..PatchParams::default() };
+    let patch = json!({"spec": {"relist": {"requests": request, "pruneRequest": prune.map(|_| request)}}});
+    let params = patch_as(field_manager());
     management.api::<Cluster>().patch(name, &params, &Patch::Merge(patch)).await.map_err(plain)?;
     let (_progress, began) = (Progress::start(format!("Relisting Cluster {name}")), Instant::now());
     loop {

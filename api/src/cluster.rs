@@ -66,30 +66,18 @@ pub enum ProviderChoice {
 
 impl ClusterSpec {
     pub fn new(provider: ProviderChoice) -> Self {
-        let (
-            credentials,
-            api_server,
-            cloud_provider,
-            mirror,
-            addons,
-            relist,
-            network,
-            existing,
-            deletion_protection,
-            paused,
-        ) = Default::default();
         Self {
             provider,
-            credentials,
-            api_server,
-            cloud_provider,
-            mirror,
-            addons,
-            relist,
-            network,
-            existing,
-            deletion_protection,
-            paused,
+            credentials: None,
+            api_server: ApiServer::default(),
+            cloud_provider: CloudProvider::default(),
+            mirror: Mirror::default(),
+            addons: Vec::new(),
+            relist: Relist::default(),
+            network: Network::default(),
+            existing: None,
+            deletion_protection: false,
+            paused: false,
         }
     }
 }
@@ -162,6 +150,12 @@ pub struct ClusterStatus {
     /// The id that the cluster's VMs are tagged with.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
+    /// The cloud account that the cluster was made in. Credentials for another are refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub account: Option<String>,
+    /// Whether this Cluster is stored in the cluster that it describes, which then cannot be deleted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts_manager: bool,
     /// Whether the provider has made the cluster's network and endpoint.
     pub provisioned: bool,
     /// Whether the cluster has ever answered. Once it has, `kubeadm init` never runs for it again.

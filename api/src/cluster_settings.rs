@@ -107,7 +107,7 @@ pub struct Relist {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(range(max = 2147483647))]
     pub requests: u32,
-    /// The value of `requests` whose relist ends all strays, however young, and even if they are Nodes.
+    /// The value of `requests` whose relist ends all strays, even young ones and Nodes, if they are still those in `status.relist`.
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(range(max = 2147483647))]
     pub prune_request: Option<u32>,
@@ -133,4 +133,10 @@ pub struct RelistStatus {
     /// Why the last relist failed.
     #[serde(skip_serializing_if = "is_default")]
     pub error: Option<String>,
+}
+
+impl RelistStatus {
+    pub fn has_same_strays(&self, other: &Self) -> bool {
+        (self.stray_count, &self.strays) == (other.stray_count, &other.strays)
+    }
 }

@@ -53,6 +53,7 @@ pub use rollout::*;
 pub use version::*;
 
 pub const GROUP: &str = "cluster.drover.dev";
+const VERSION: &str = "v1alpha1";
 pub const API_VERSION: &str = "cluster.drover.dev/v1alpha1";
 
 /// Defaults are never stored, so that a default added later changes no object.
@@ -63,4 +64,13 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 /// For types that are plain data, whose serialization cannot fail.
 pub fn to_json<T: serde::Serialize>(value: &T) -> serde_json::Value {
     serde_json::to_value(value).expect("plain data serializes")
+}
+
+/// One of drover's kinds, for those who treat them alike.
+pub fn resource(kind: &str) -> kube::core::ApiResource {
+    kube::core::ApiResource::from_gvk(&kube::core::GroupVersionKind::gvk(GROUP, VERSION, kind))
+}
+
+pub fn patch_as(field_manager: impl Into<String>) -> kube::core::params::PatchParams {
+    kube::core::params::PatchParams { field_manager: Some(field_manager.into()), ..Default::default() }
 }

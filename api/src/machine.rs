@@ -237,6 +237,22 @@ impl Machine {
         (asked.requests > self.record()?.repairs).then_some(asked.action)
     }
 
+    /// The count for a new request. A restored Machine has only the record's.
+    pub fn next_repair_request(&self) -> u32 {
+        let (asked, done) = (self.spec.repair.map(|last| last.requests), self.record().map(|record| record.repairs));
+        asked.max(done).unwrap_or(0).saturating_add(1)
+    }
+
+    /// Whether its VM has ever been a Node.
+    pub fn has_joined(&self) -> bool {
+        self.vm_id().is_some() && (self.state() != Some(State::Pending) || self.node_name().is_some())
+    }
+
+    /// How far its deletion has come.
+    pub fn deletion_step(&self) -> Option<crate::Step> {
+        self.status.as_ref()?.last_operation.as_ref().filter(|last| last.kind == crate::OperationKind::Delete)?.step
+    }
+
     pub fn vms_replaced(&self) -> u32 {
         crate::keys::annotation(&self.metadata, crate::keys::VMS_REPLACED)
             .and_then(|count| count.parse().ok())

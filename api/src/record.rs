@@ -15,6 +15,9 @@ use crate::{Applied, Cluster, Fingerprint, Machine, Method, Step, is_default, ke
 #[serde(rename_all = "camelCase")]
 pub struct ClusterRecord {
     pub id: String,
+    /// The cloud has accepted the credentials, so things may have been made there.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub begun: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub provisioned: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -51,6 +54,8 @@ impl Cluster {
                 id,
                 provisioned: status.provisioned,
                 initialized: status.initialized,
+                account: status.account.clone(),
+                hosts_manager: status.hosts_manager,
                 relisted,
                 ..Default::default()
             })

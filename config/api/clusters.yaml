@@ -393,8 +393,8 @@ spec:
                         self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
                   pruneRequest:
                     description: >-
-                      The value of `requests` whose relist ends all strays, however young, and even
-                      if they are Nodes.
+                      The value of `requests` whose relist ends all strays, even young ones and
+                      Nodes, if they are still those in `status.relist`.
                     format: int32
                     maximum: 2147483647.0
                     minimum: 0.0
@@ -457,6 +457,11 @@ spec:
           status:
             description: What drover last saw of the cluster.
             properties:
+              account:
+                description: >-
+                  The cloud account that the cluster was made in. Credentials for another are
+                  refused.
+                type: string
               conditions:
                 description: Ready means that the cluster's API server answers.
                 items:
@@ -498,6 +503,11 @@ spec:
               endpoint:
                 description: The URL of the cluster's API server.
                 type: string
+              hostsManager:
+                description: >-
+                  Whether this Cluster is stored in the cluster that it describes, which then
+                  cannot be deleted.
+                type: boolean
               id:
                 description: The id that the cluster's VMs are tagged with.
                 type: string

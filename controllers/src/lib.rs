@@ -1,4 +1,4 @@
-//! drover's controllers. Each is a thin executor (`mod.rs`) of a pure `plan`.
+//! drover's controllers. Each observes, decides in pure functions, and executes.
 //!
 //! ```text
 //! watch ─▶ store ─▶ wiring ─▶ queue ─▶ observe ─▶ plan ─▶ act ─▶ API server or provider
@@ -20,6 +20,7 @@ mod bootstrap;
 mod cluster;
 mod context;
 mod control_plane;
+mod group;
 mod launch;
 mod lease;
 mod machine;

@@ -5,7 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use drover_api::{Cluster, Machine, RelistBehavior, RelistStatus, SignedDuration, Span, Timestamp, keys, names};
+use drover_api::{
+    Cluster, ErrorCode, Machine, RelistBehavior, RelistStatus, SignedDuration, Span, Timestamp, keys, names,
+};
 use drover_provider::{Vm, VmState};
 use kube::{
     Api,
@@ -13,7 +15,8 @@ use kube::{
 };
 
 use crate::{
-    context::{Context, group},
+    context::Context,
+    group,
     runtime::{self, Backoff, Key, Next, Pace, Result, api, cloud, outside},
     site::{Cloud, Site},
     vms::{self, Want},
@@ -29,6 +32,7 @@ const MOST_NAMED: usize = 20;
 pub struct Memory {
     last: Option<Timestamp>,
     retry: Backoff,
+    failure: Option<ErrorCode>,
     /// The cluster controller stores it.
     pub result: Option<RelistStatus>,
 }
@@ -80,23 +84,25 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     if due.is_none_or(|due| due > now) {
         return Ok(Next::at(due));
     }
-    let found = relist(&cx, &cluster, &site, is_requested && settings.prune_request == Some(settings.requests)).await;
+    let before =
+        site.relist.lock().result.clone().or_else(|| cluster.status.as_ref()?.relist.clone()).unwrap_or_default();
+    let confirmed = (is_requested && settings.prune_request == Some(settings.requests)).then_some(&before);
+    let found = relist(&cx, &cluster, &site, confirmed).await;
     let mut memory = site.relist.lock();
-    let before = memory.result.clone().or_else(|| cluster.status.as_ref()?.relist.clone()).unwrap_or_default();
     memory.result = Some(match found {
-        Ok(mut strays) => {
+        Ok(found) => {
             (memory.last, memory.retry) = (Some(now), Backoff::default());
-            let stray_count = strays.len() as u32;
-            strays.truncate(MOST_NAMED);
-            RelistStatus { requests: settings.requests, stray_count, strays, error: None }
+            RelistStatus { requests: settings.requests, ..found }
         }
         Err(error) => {
             tracing::warn!(%error, "the relist failed");
             memory.retry.fail(now, Pace::millis(1_000, 900_000));
             // A cloud words the same error anew each time.
+            let code = if let runtime::Error::Provider(error) = &error { Some(error.code) } else { None };
+            let is_repeat = std::mem::replace(&mut memory.failure, code) == code;
             RelistStatus {
                 requests: before.requests.max(cluster.record().relisted),
-                error: before.error.clone().or(Some(error.to_string())),
+                error: before.error.clone().filter(|_| is_repeat).or(Some(error.to_string())),
                 ..before
             }
         }
@@ -107,8 +113,22 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     Ok(Next::now())
 }
 
-/// Returns the strays that it leaves running.
-async fn relist(cx: &Context, cluster: &Cluster, site: &Site, prune: bool) -> Result<Vec<String>> {
+fn report<'a>(strays: impl Iterator<Item = &'a Vm>) -> RelistStatus {
+    let ids = BTreeSet::from_iter(strays.map(|vm| &vm.provider_id));
+    RelistStatus {
+        stray_count: ids.len() as u32,
+        strays: ids.into_iter().take(MOST_NAMED).cloned().collect(),
+        ..Default::default()
+    }
+}
+
+/// Returns the strays that it leaves running. It prunes only if they are still the `confirmed` ones.
+async fn relist(
+    cx: &Context,
+    cluster: &Cluster,
+    site: &Site,
+    confirmed: Option<&RelistStatus>,
+) -> Result<RelistStatus> {
     let Cloud { provider, cluster: reference } = Cloud::of(cx, cluster, site).await?;
     site.cluster.lock().refresh();
     let sets = cx.sets.all_in(&group::cluster(&site.key));
@@ -126,15 +146,16 @@ async fn relist(cx: &Context, cluster: &Cluster, site: &Site, prune: bool) -> Re
         matches!(vm.state, VmState::Running | VmState::Stopped) && !cx.has_machine_for(&site.key, &vm.provider_id)
     });
     if suspects.is_empty() {
-        return Ok(Vec::new());
+        return Ok(RelistStatus::default());
     }
     let (owners, now) = (read_owners(cx, site).await?, runtime::now());
+    let left = |prune| report(suspects.iter().filter(|vm| judge(vm, &owners, prune, now) == Fate::Report));
+    let prune = confirmed.is_some_and(|confirmed| confirmed.has_same_strays(&left(false)));
     for vm in suspects.iter().filter(|vm| judge(vm, &owners, prune, now) == Fate::End) {
         tracing::warn!(vm = vm.provider_id, "ending a VM that has no Machine");
         vms::ask(cx, site, &vm.provider_id, Want::Terminate, vm.launched_at);
     }
-    let strays = suspects.into_iter().filter(|vm| judge(vm, &owners, prune, now) == Fate::Report);
-    Ok(strays.map(|vm| vm.provider_id).collect::<BTreeSet<_>>().into_iter().collect())
+    Ok(left(prune))
 }
 
 /// Launches are read before Machines, since a VM passes from the one to the other.

@@ -8,7 +8,8 @@ use kube::core::ObjectMeta;
 
 use crate::{
     cluster,
-    context::{Context, cluster_of, group},
+    context::Context,
+    group::{self, cluster_of},
     launch::{self, Launch},
     machine, pool,
     runtime::{Change, Entry, Key, Next, Queue, Result, Store, Stored, entry_meta},

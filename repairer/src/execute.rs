@@ -1,12 +1,11 @@
 //! Stores the requests. Each write names the version that was read, so runs that overlap cannot both ask.
 
 use anyhow::{Context, Result};
-use drover_api::{API_VERSION, Machine, RepairAction, Timestamp, keys, to_json, warning};
+use drover_api::{Machine, RepairAction, Timestamp, keys, patch_as, to_json, warning};
 use k8s_openapi::api::{core::v1::ObjectReference, events::v1::Event};
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams},
-    core::GroupVersionKind,
+    api::{DynamicObject, Patch, PostParams},
 };
 use serde_json::{Value, json};
 
@@ -36,12 +35,7 @@ pub async fn ask(client: &Client, pool: &Pool, plan: &mut Plan, now: Timestamp) 
             .iter()
             .filter(|_| pool.owner.is_none())
             .for_each(|streak| annotations[keys::RECREATIONS] = json!(to_json(streak).to_string()));
-        let requests = machine
-            .spec
-            .repair
-            .map_or(0, |last| last.requests)
-            .max(machine.record().map_or(0, |record| record.repairs))
-            .saturating_add(1);
+        let requests = machine.next_repair_request();
         let request = json!({"metadata": {"annotations": annotations}, "spec": {"repair": {"action": action, "requests": requests}}});
         let target = ObjectReference { resource_version: machine.resource_version(), ..machine.object_ref(&()) };
         if (may_recreate || action == RepairAction::Reboot) && patch(client, &target, request).await? {
@@ -57,17 +51,9 @@ pub async fn ask(client: &Client, pool: &Pool, plan: &mut Plan, now: Timestamp) 
 async fn patch(client: &Client, object: &ObjectReference, mut patch: Value) -> Result<bool> {
     let [kind, namespace, name] =
         [&object.kind, &object.namespace, &object.name].map(|part| part.as_deref().unwrap_or_default());
-    let (group, version) = API_VERSION.split_once('/').unwrap_or_default();
-    let api = Api::<DynamicObject>::namespaced_with(
-        client.clone(),
-        namespace,
-        &ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind)),
-    );
+    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &drover_api::resource(kind));
     patch["metadata"]["resourceVersion"] = json!(object.resource_version);
-    match api
-        .patch(name, &PatchParams { field_manager: Some(NAME.into()), ..PatchParams::default() }, &Patch::Merge(patch))
-        .await
-    {
+    match api.patch(name, &patch_as(NAME), &Patch::Merge(patch)).await {
         Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => Ok(false),
         result => result.map(|_| true).with_context(|| format!("cannot change {kind} {namespace}/{name}")),
     }

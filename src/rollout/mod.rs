@@ -6,12 +6,9 @@ pub mod status;
 use anyhow::{Context, Result, bail, ensure};
 use drover_api::{
     MachineDeployment, MachineSet, RevisionRecord, SignedDuration, Timestamp, UpdatePolicy, api_time, keys,
-    merge_patch, to_json,
+    merge_patch, patch_as, to_json,
 };
-use kube::{
-    Resource, ResourceExt,
-    api::{Patch, PatchParams},
-};
+use kube::{Resource, ResourceExt, api::Patch};
 use serde_json::{Value, json};
 
 use crate::{
@@ -78,7 +75,7 @@ impl Deployment {
     }
 
     async fn edit(&self, patch: Value, outcome: &str) -> Result<()> {
-        let params = PatchParams { field_manager: Some(field_manager()), ..PatchParams::default() };
+        let params = patch_as(field_manager());
         self.management
             .api::<MachineDeployment>()
             .patch(&self.object.name_any(), &params, &Patch::Merge(patch))

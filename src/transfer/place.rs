@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use drover_api::{API_VERSION, Cluster, GROUP, keys};
+use drover_api::{API_VERSION, Cluster, GROUP, keys, patch_as};
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams},
+    api::{ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PostParams},
     core::{GroupVersionKind, ObjectMeta},
 };
 use serde_json::{Value, json};
@@ -59,7 +59,7 @@ impl Place<'_> {
     }
 
     async fn patch(&self, kind: &str, name: &str, metadata: Value) -> Result<()> {
-        let params = PatchParams { field_manager: Some(field_manager()), ..PatchParams::default() };
+        let params = patch_as(field_manager());
         let patched = self.api(kind).patch_metadata(name, &params, &Patch::Merge(json!({"metadata": metadata}))).await;
         patched.map(drop).map_err(plain).with_context(|| format!("cannot change {kind} {name} at {}", self.0.url))
     }
@@ -133,7 +133,7 @@ impl Place<'_> {
             };
             if status.is_object() && stored.data["status"].is_null() {
                 let patch = Patch::Merge(json!({"status": at_generation(status, stored.metadata.generation)}));
-                let as_manager = PatchParams { field_manager: Some(keys::MANAGER.into()), ..PatchParams::default() };
+                let as_manager = patch_as(keys::MANAGER);
                 api.patch_status(&name, &as_manager, &patch).await.map_err(plain)?;
             }
             Ok(stored.uid().unwrap_or_default())

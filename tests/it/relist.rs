@@ -33,7 +33,7 @@ fn an_image_stays_pinned_until_a_restart() {
 fn a_relist_ends_only_old_strays_that_are_no_nodes_until_it_is_told_to_prune() {
     let mut world = World::new();
     world.patch("cluster/demo", json!({"spec": {"relist": {"behavior": "Manual", "duration": "1s"}}}));
-    let names = ["kept", "old", "old-node", "young"];
+    let names = ["kept", "old", "old-node", "young", "late"];
     world.apply(&names.map(|name| machine(name, json!({}))));
     let machines = names.map(|name| world.until(&format!("machines/{name}"), "Ready"));
     world.until_quiet();
@@ -44,10 +44,11 @@ fn a_relist_ends_only_old_strays_that_are_no_nodes_until_it_is_told_to_prune() {
     world.manager = None;
     machines[..3].iter().for_each(|machine| world.damage(machine, "age"));
     world.until_quiet();
-    for machine in &machines[1..] {
+    let orphan = |world: &World, machine: &Value| {
         world.patch(&format!("machine/{}", name(machine)), json!({"metadata": {"finalizers": null}}));
         world.kubectl(&format!("delete machine {}", name(machine))).ok();
-    }
+    };
+    machines[1..4].iter().for_each(|machine| orphan(&world, machine));
     [1, 3].iter().for_each(|&index| {
         drop(world.kubectl(&format!("delete node {}", text(&machines[index]["status"]["nodeRef"]["name"]))).ok())
     });
@@ -56,9 +57,18 @@ fn a_relist_ends_only_old_strays_that_are_no_nodes_until_it_is_told_to_prune() {
     let ids = |indexes: &[usize]| {
         indexes.iter().map(|&index| text(&machines[index]["spec"]["providerID"]).to_owned()).collect()
     };
-    until_eq("the old stray has been ended", || world.running(), ids(&[0, 2, 3]));
+    until_eq("the old stray has been ended", || world.running(), ids(&[0, 2, 3, 4]));
     let found: Value = serde_json::from_str(&world.home.drover("relist cluster demo -o json").ok()).unwrap();
     assert_eq!(found["strays"], json!(ids(&[2, 3])));
+
+    world.patch("cluster/demo", json!({"spec": {"relist": {"behavior": "Manual"}}}));
+    world.until_quiet();
+    world.manager = None;
+    orphan(&world, &machines[4]);
+    world.patch("cluster/demo", json!({"spec": {"relist": {"requests": 9, "pruneRequest": 9}}}));
+    world.restart_manager();
+    let found = || world.get("clusters/demo")["status"]["relist"]["strays"].clone();
+    until_eq("a stray that nobody has seen calls the pruning off", found, json!(ids(&[2, 3, 4])));
 
     world.home.drover("relist cluster demo --prune").failed(2);
     world.home.drover("relist cluster demo --prune --yes").ok();

@@ -4,13 +4,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use drover_api::{
-    Activity, Condition, Fingerprint, GROUP, Machine, MachineConfig, RepairAction, Timestamp, Truth, UpdatePolicy,
-    Verdict, Version, keys,
+    Activity, Condition, Fingerprint, Machine, MachineConfig, RepairAction, Timestamp, Truth, UpdatePolicy, Verdict,
+    Version, keys, patch_as,
 };
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams},
-    core::GroupVersionKind,
+    api::{DynamicObject, ListParams, Patch},
 };
 use serde_json::{Value, json};
 
@@ -47,12 +46,12 @@ impl Upgrade {
     }
 
     fn api(&self, kind: Kind) -> Api<DynamicObject> {
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, "v1alpha1", &format!("{kind:?}")));
+        let resource = drover_api::resource(&format!("{kind:?}"));
         Api::namespaced_with(self.management.clone(), &self.cluster.namespace().unwrap_or_default(), &resource)
     }
 
     async fn edit(&self, kind: Kind, name: &str, patch: Value) -> Result<()> {
-        let params = PatchParams { field_manager: Some(self.field_manager.clone()), ..PatchParams::default() };
+        let params = patch_as(&self.field_manager);
         Ok(self.api(kind).patch(name, &params, &Patch::Merge(patch)).await.map(drop)?)
     }
 
@@ -96,7 +95,7 @@ impl Upgrade {
             !machine.is_deleting() && machine.record().is_some_and(|record| record.applied.version < step.to)
         }) {
             let patch = if step.policy == UpdatePolicy::Recreate {
-                json!({"spec": {"repair": {"action": RepairAction::Recreate, "requests": machine.spec.repair.map_or(0, |last| last.requests) + 1}}})
+                json!({"spec": {"repair": {"action": RepairAction::Recreate, "requests": machine.next_repair_request()}}})
             } else {
                 let checksum =
                     Fingerprint::of(&MachineConfig { version: step.to, ..machine.spec.config.clone() }).checksum();

@@ -33,7 +33,10 @@ pub async fn save(upgrade: &Upgrade, version: Version) -> Result<PathBuf> {
     // An API server that has just been upgraded may take a moment to reach the kubelets.
     for attempt in 0..10 {
         tokio::time::sleep(Duration::from_secs(attempt)).await;
-        for pod in pods.list(&ListParams::default().labels("component=etcd")).await.into_iter().flatten() {
+        let listed = pods.list(&ListParams::default().labels("component=etcd")).await;
+        for pod in
+            listed.map_err(|error| failure = anyhow!(error).context("cannot list etcd's pods")).into_iter().flatten()
+        {
             let mut file = tempfile::NamedTempFile::new_in(directory)?;
             match download(&http, &pods, &pod.name_any(), file.as_file_mut()).await {
                 Ok(()) => return Ok(file.persist(&path).map(|_| path)?),

@@ -8,7 +8,8 @@ use kube::{Resource, ResourceExt};
 
 use super::plan::Remains;
 use crate::{
-    context::{Context, group},
+    context::Context,
+    group,
     runtime::{Key, Result, Store, Stored, entry_meta},
 };
 

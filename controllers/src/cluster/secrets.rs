@@ -1,8 +1,8 @@
-//! The Secrets of a cluster: those that drover makes for it, and the one that it borrows.
+//! The Secrets of a cluster: those that drover makes for it, and those that it borrows.
 
 use std::collections::BTreeMap;
 
-use drover_api::{Cluster, Credentials, Timestamp, keys, names};
+use drover_api::{Cluster, Credentials, Timestamp, keys, names, patch_as};
 use drover_provider::SecretData;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
@@ -129,7 +129,7 @@ impl<'a> Secrets<'a> {
             let (meta, held) = (&secret.metadata, wanted.contains(&&secret.name_any()));
             if !held || !keys::has_finalizer(meta, &mark) {
                 let metadata = json!({"resourceVersion": meta.resource_version, "finalizers": finalizers(meta, &mark, held), "labels": {&mark: held.then_some("")}});
-                let params = PatchParams { field_manager: Some(keys::MANAGER.into()), ..PatchParams::default() };
+                let params = patch_as(keys::MANAGER);
                 api_opt(self.api.patch_metadata(
                     &secret.name_any(),
                     &params,

@@ -15,8 +15,8 @@ use gate::{Action, Intent, Observed, Seat};
 use kube::ResourceExt;
 
 use crate::{
-    context::{Context, group},
-    launch,
+    context::Context,
+    group, launch,
     runtime::{self, Backoff, Key, Next, Pace, Result, cloud},
     site::{Cloud, Site},
     wiring,
@@ -41,12 +41,7 @@ fn member_name(provider_id: &str) -> &str {
 
 fn seat(cx: &Context, machine: &Machine) -> Seat {
     let record = machine.record();
-    let step = machine
-        .status
-        .as_ref()
-        .and_then(|status| status.last_operation.as_ref())
-        .filter(|last| last.kind == drover_api::OperationKind::Delete)
-        .and_then(|last| last.step);
+    let step = machine.deletion_step();
     let intent = match record.as_ref().map(|record| record.updating()) {
         _ if keys::is_marked(&machine.metadata, keys::PAUSED) => Intent::Stay,
         Some(_) if machine.is_deleting() && step >= Some(Step::LeaveEtcd) => Intent::Drained,
@@ -109,7 +104,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
 
     let surveyed = match &workload {
         Some(workload) => Etcd::survey(&workload.client, &askable(workload, &machines)).await,
-        None => Err(crate::runtime::Error::Unanswered("the cluster's API server does not answer".into())),
+        None => Err(crate::runtime::Error::silent_cluster()),
     };
     let removed = site.etcd.lock().removed.clone();
     let (mut clearance, action) = match &surveyed {

@@ -1,6 +1,6 @@
 //! Keeps what kubeadm has stored in the cluster in line with the control plane's Machines.
 
-use drover_api::{ClusterSpec, Kubeadm, Version, keys};
+use drover_api::{ClusterSpec, Kubeadm, Version, keys, patch_as};
 use drover_provider::Infrastructure;
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::ConfigMap, rbac::v1::ClusterRoleBinding};
 use kube::{
@@ -25,10 +25,6 @@ const OURS: [&[&str]; 7] = [
     &["scheduler"],
     &["etcd", "local", "extraArgs"],
 ];
-
-fn as_manager() -> PatchParams {
-    PatchParams { field_manager: Some(keys::MANAGER.into()), ..PatchParams::default() }
-}
 
 /// kubeadm builds a node's components from the stored configuration, when it joins and when it upgrades.
 /// Nodes do that one at a time, so each is given its own settings just before. `version` is for a join.
@@ -57,7 +53,7 @@ pub async fn store(
     version.into_iter().for_each(|version| after["kubernetesVersion"] = json!(version));
     if after != before {
         let patch = json!({"metadata": {"resourceVersion": map.metadata.resource_version}, "data": {KEY: bootstrap::yaml(&after)}});
-        api(maps.patch("kubeadm-config", &as_manager(), &Patch::Merge(patch))).await?;
+        api(maps.patch("kubeadm-config", &patch_as(keys::MANAGER), &Patch::Merge(patch))).await?;
     }
     Ok(())
 }
@@ -90,7 +86,7 @@ pub async fn upgrade_proxy(workload: &Client, version: Version) -> Result<()> {
         .filter(|(_, tag)| tag.parse::<Version>().is_ok_and(|has| has < version));
     if let Some((name, _)) = older {
         let patch = json!({"spec": {"template": {"spec": {"containers": [{"name": "kube-proxy", "image": format!("{name}:{version}")}]}}}});
-        api(sets.patch("kube-proxy", &as_manager(), &Patch::Strategic(patch))).await?;
+        api(sets.patch("kube-proxy", &patch_as(keys::MANAGER), &Patch::Strategic(patch))).await?;
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     bootstrap::Token,
-    context::{cluster_of, group},
+    group::{self, cluster_of},
     runtime::Stored,
 };
 

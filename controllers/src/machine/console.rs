@@ -1,5 +1,9 @@
 //! The end of a VM's console output, made fit for a status.
 
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
 const LINES: usize = 12;
 const WIDTH: usize = 200;
 
@@ -13,28 +17,32 @@ pub fn excerpt(output: &str) -> String {
     shown.collect::<Vec<String>>().join("\n")
 }
 
-/// Removes bootstrap tokens, long runs that could be keys, and whatever follows a word such as `password`.
+const LABEL: &str = r"(?:passw(?:or)?d|secret|token|authorization|api[_-]?key|access_key)[\w-]*";
+
+/// In each, what follows the first group is removed.
+static TELLTALES: LazyLock<[Regex; 4]> = LazyLock::new(|| {
+    [
+        format!(r#"(?i-u)({LABEL}["' ]*[:=])(?u:.*)"#),
+        format!(r"(?i-u)(--[\w-]*{LABEL} +)(?u:[^ ]+)"),
+        r"(://)[^ /]*@".into(),
+        r"(?-u)(\b)[a-z0-9]{6}\.[a-z0-9]{16}\b".into(),
+    ]
+    .map(|pattern| Regex::new(&pattern).expect("the patterns are fixed"))
+});
+static RUN: LazyLock<Regex> = LazyLock::new(|| Regex::new("[A-Za-z0-9+/_]{20,}").expect("the pattern is fixed"));
+
+/// Removes whatever follows a word such as `password`, the users in URLs, bootstrap tokens, and what could be keys.
 fn redact(line: &str) -> String {
-    const REMOVED: &str = "[removed]";
-    let lower = line.to_ascii_lowercase();
-    let labels =
-        ["password", "passwd", "secret", "token", "authorization", "apikey", "api_key", "api-key", "access_key"];
-    let label_ends =
-        labels.iter().flat_map(|label| lower.match_indices(label).map(|(start, label)| start + label.len()));
-    let value_start =
-        label_ends.filter(|&end| lower[end..].trim_start_matches(['"', '\'', ' ']).starts_with([':', '='])).min();
-    let is_part = |letter: char| letter.is_ascii_alphanumeric() || "+._".contains(letter);
-    let is_secret = |word: &str| {
-        let pieces: Vec<_> = word.split('.').collect();
-        let is_token = pieces.windows(2).any(|pair| (pair[0].len(), pair[1].len()) == (6, 16));
-        is_token
-            || pieces.iter().any(|piece| piece.len() >= 20 && piece.contains(|letter: char| letter.is_ascii_digit()))
-    };
-    let words = line[..value_start.unwrap_or(line.len())].split_inclusive(|letter| !is_part(letter)).map(|piece| {
-        let word = piece.trim_end_matches(|letter| !is_part(letter));
-        if is_secret(word) { format!("{REMOVED}{}", &piece[word.len()..]) } else { piece.into() }
-    });
-    words.chain(value_start.map(|_| format!(" {REMOVED}"))).collect()
+    let line =
+        TELLTALES.iter().fold(line.to_owned(), |line, telltale| telltale.replace_all(&line, "${1}[removed]").into());
+    RUN.replace_all(&line, |run: &Captures| if could_be_key(&run[0]) { "[removed]" } else { &run[0] }.to_owned()).into()
+}
+
+/// A path is as long as a key, but its pieces are short and it seldom has both digits and capitals.
+fn could_be_key(run: &str) -> bool {
+    let has_digit = |text: &str| text.contains(|letter: char| letter.is_ascii_digit());
+    run.split('/').any(|piece| piece.len() >= 20 && has_digit(piece))
+        || (has_digit(run) && run.contains(char::is_uppercase))
 }
 
 #[cfg(test)]
@@ -48,8 +56,21 @@ mod tests {
             "kubeadm join --token abc123.0123456789abcdef.\r\n--certificate-key {key}\nDB_PASSWORD=hunter2 é\n\
              cannot reach https://10.0.0.1:6443/api: the token has expired\ndrover: failed in join_cluster with status 1\nlogin:"
         );
-        let wanted = "kubeadm join --token [removed]\n--certificate-key [removed]\nDB_PASSWORD [removed]\n\
+        let wanted = "kubeadm join --token [removed]\n--certificate-key [removed]\nDB_PASSWORD=[removed]\n\
                       cannot reach https://10.0.0.1:6443/api: the token has expired\ndrover: failed in join_cluster with status 1";
         assert_eq!(excerpt(&output), wanted);
+    }
+
+    #[test]
+    fn secrets_go_however_they_are_written() {
+        let cases = [
+            ("SECRET_KEY=hunter2", "SECRET_KEY=[removed]"),
+            ("login --db-password hunter2 --user me", "login --db-password [removed] --user me"),
+            ("fetch https://me:hunter2@example.com/a", "fetch https://[removed]example.com/a"),
+            ("key wJalrXUtnFEM1/K7MDENG/bPxRfiCYz", "key [removed]"),
+            ("joined with abc123.0123456789abcdef", "joined with [removed]"),
+            ("no /opt/drover/dist/v1.34.3/kubeadm", "no /opt/drover/dist/v1.34.3/kubeadm"),
+        ];
+        cases.iter().for_each(|(line, wanted)| assert_eq!(redact(line), *wanted));
     }
 }

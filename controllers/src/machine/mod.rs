@@ -126,7 +126,7 @@ async fn act(
     action: Action,
 ) -> Result<()> {
     let (machine, meta) = (seen.machine, &seen.machine.metadata);
-    let silent = || Error::Unanswered("the cluster's API server does not answer".into());
+    let silent = Error::silent_cluster;
     let (workload, cluster) = (|| link.workload().ok_or_else(silent), || cluster.ok_or_else(silent));
     let uid = meta.uid.clone().unwrap_or_default();
     let (subject, finding) = match action {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use drover_api::{
-    Budget, Forbidden, Machine, MachineDeployment, MachineSet, Method, OnFailure, RevisionRecord, Role, Timestamp,
-    Verdict, Version, Wanted, keys,
+    Budget, Forbidden, Machine, MachineDeployment, MachineSet, OnFailure, RevisionRecord, Role, Timestamp, Verdict,
+    Version, Wanted, keys,
 };
 use kube::ResourceExt;
 
@@ -101,10 +101,7 @@ impl<'a> Facts<'a> {
     }
 
     fn course(&self, goal: &'a MachineSet, members: Vec<Member>, mode: Mode) -> Course<'a> {
-        let (spec, staying) = (&self.deployment.spec, || members.iter().filter(|member| !member.leaving));
-        // The one Machine that may be down by default is for updates in place, and no recreation may take its place.
-        let in_place = staying().any(|member| member.needs == Some(Method::InPlace) || member.is_busy())
-            && !staying().any(|member| member.needs == Some(Method::Recreate) && member.is_available());
+        let (spec, in_place) = (&self.deployment.spec, super::member::roll_in_place(&members));
         Course {
             goal,
             fallback: last_good(self.sets).filter(|good| good.metadata.uid != goal.metadata.uid && !goal.record().good),

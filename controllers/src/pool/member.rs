@@ -99,8 +99,7 @@ impl Goal<'_> {
     }
 
     pub fn change(&self, machine: &Machine) -> Result<Change, Forbidden> {
-        let has_joined =
-            machine.vm_id().is_some() && (machine.state() != Some(State::Pending) || machine.node_name().is_some());
+        let has_joined = machine.has_joined();
         let mut actual = match machine.record() {
             Some(record) => Actual::of(record, has_joined && machine.state() != Some(State::Failed)),
             None => Actual {
@@ -262,6 +261,13 @@ impl Goal<'_> {
         };
         (health, since)
     }
+}
+
+/// The one Machine that may be down by default is for updates in place, and no recreation may take its place.
+pub fn roll_in_place(members: &[Member]) -> bool {
+    let staying = || members.iter().filter(|member| !member.leaving);
+    staying().any(|member| member.needs == Some(Method::InPlace) || member.is_busy())
+        && !staying().any(|member| member.needs == Some(Method::Recreate) && member.is_available())
 }
 
 impl Member {

@@ -4,23 +4,26 @@
 //! its sets; a set without a parent is a pool of one revision.
 //!
 //! ```text
-//! objects ─▶ course (which revision, how fast) ─▶ plan (which Machines) ─▶ run (the writes) ─▶ status
+//! observe ─▶ course (which revision, how fast) ─▶ plan (which Machines) ─▶ writes ─▶ report
 //! ```
 
 pub mod capacity;
 mod course;
 mod kind;
 mod member;
+mod observe;
 mod plan;
 pub mod preview;
 #[cfg(test)]
 mod properties;
 mod recall;
+mod report;
 mod revisions;
 mod run;
 mod status;
 mod tally;
 mod template;
+mod writes;
 
 use std::sync::Arc;
 
@@ -28,13 +31,14 @@ use course::{Course, Decision, Facts};
 use drover_api::{Budget, MachineDeployment, SignedDuration, Verdict, keys, to_json};
 use kind::PoolKind;
 use kube::{Resource, ResourceExt};
+pub use observe::Memory;
+use observe::Pool;
 use plan::Mode;
-pub use run::Memory;
-use run::Pool;
 use serde_json::json;
 
 use crate::{
-    context::{Context, group},
+    context::Context,
+    group,
     runtime::{self, Key, Next, Result, finalizers},
 };
 
@@ -154,7 +158,7 @@ pub async fn reconcile_deployment(cx: Arc<Context>, key: Key) -> Result<Next> {
     Ok(if upkeep.is_empty() {
         next
     } else {
-        Next { at: next.at.into_iter().chain([pool.now + run::PROGRESS]).min(), ..next }
+        Next { at: next.at.into_iter().chain([pool.now + report::PROGRESS]).min(), ..next }
     })
 }
 

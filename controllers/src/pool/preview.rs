@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use drover_api::{
-    Budget, Cluster, Difference, Forbidden, Machine, MachineDeployment, MachineSet, Method, Need, State, Timestamp,
-    keys, merge_patch, to_json,
+    Budget, Cluster, Difference, Forbidden, Machine, MachineDeployment, MachineSet, Method, Need, Timestamp, keys,
+    merge_patch, to_json,
 };
 use kube::ResourceExt;
 use serde::Serialize;
@@ -64,9 +64,11 @@ fn fate(method: Method, changes_live: bool) -> Fate {
 /// `machine` has the new spec, and `stored` is the Machine as it is.
 pub fn lone_machine(machine: &Machine, stored: &Machine, cluster: &Cluster) -> Preview {
     let version = cluster.status.as_ref().and_then(|status| status.version);
-    let has_joined = stored.state() != Some(State::Pending) || stored.node_name().is_some();
-    let change =
-        stored.record().map(|record| crate::machine::change(machine, &record, has_joined, version)).transpose();
+
+    let change = stored
+        .record()
+        .map(|record| crate::machine::change(machine, &record, stored.has_joined(), version))
+        .transpose();
     let (method, differences) =
         change.clone().ok().flatten().map_or((Method::Live, Vec::new()), |change| (change.method, change.differences));
     let action = fate(method, change.is_ok() && machine.spec != stored.spec);
@@ -111,7 +113,7 @@ pub fn deployment(
     let forbidden = forbidden.or_else(|| facts.skew(sets.iter().map(Arc::as_ref).max_by_key(|set| set.revision())));
     let is_held = forbidden.is_some() || spec.rollout.paused;
     let replicas = spec.pool.replicas.unwrap_or(1) as usize;
-    let budget = spec.rollout.budget(replicas, members.iter().any(|member| member.needs == Some(Method::InPlace)));
+    let budget = spec.rollout.budget(replicas, super::member::roll_in_place(&members));
     let (deleted, mut added) =
         rehearse(deployment, members.clone(), budget, if is_held { Mode::Hold } else { Mode::Roll });
 

@@ -38,6 +38,10 @@ impl From<kube::Error> for Error {
 }
 
 impl Error {
+    pub fn silent_cluster() -> Self {
+        Self::Unanswered("the cluster's API server does not answer".into())
+    }
+
     pub fn code(&self) -> Option<u16> {
         if let Self::Refused(status) = self { Some(status.code) } else { None }
     }

@@ -29,6 +29,10 @@ pub struct Cloud {
     pub without_capacity: Vec<&'static str>,
     pub partial_launches: f64,
     pub refuses: Option<ErrorCode>,
+    /// The name of a VM that may not be terminated.
+    pub protected: Option<String>,
+    /// The infrastructure never gets ready.
+    pub is_slow: bool,
     pub boot_seconds: (f64, f64),
 }
 
@@ -117,9 +121,12 @@ impl World {
         Ok(made(self))
     }
 
-    fn terminate(&mut self, ids: &[String]) -> Vec<Vm> {
+    fn terminate(&mut self, ids: &[String]) -> Result<Vec<Vm>> {
+        let mut refusal = None;
         for name in self.cloud.names(ids) {
-            if self.host(&name).vm.state == VmState::Running {
+            if self.cloud.protected.as_ref() == Some(&name) {
+                refusal = Some(Error::unauthorized(format!("{name} is protected")));
+            } else if self.host(&name).vm.state == VmState::Running {
                 self.wrote(format_args!("terminate {name}"));
                 self.judge_termination(&name);
                 self.change(&name, |host| host.vm.state = VmState::Terminating);
@@ -129,7 +136,7 @@ impl World {
                 after(seconds(0.0, 40.0), move |world| world.host(&name).vm.state = VmState::Terminated);
             }
         }
-        self.cloud.visible(|vm| ids.contains(&vm.provider_id))
+        refusal.map_or_else(|| Ok(self.cloud.visible(|vm| ids.contains(&vm.provider_id))), Err)
     }
 
     fn reboot(&mut self, ids: &[String]) -> Vec<Vm> {
@@ -175,7 +182,8 @@ impl Provider for Api {
 
     async fn ensure_infrastructure(&self, _: &ClusterRef) -> Result<Infrastructure> {
         let endpoint = Some(Endpoint { for_nodes: "api.invalid:6443".into(), for_clients: "api.invalid:6443".into() });
-        call("ensure", |_| Ok(Infrastructure { endpoint, ..Infrastructure::default() })).await
+        let made = Infrastructure { endpoint, ..Infrastructure::default() };
+        call("ensure", |world| if world.cloud.is_slow { Err(Error::unavailable("not ready")) } else { Ok(made) }).await
     }
 
     async fn delete_infrastructure(&self, _: &ClusterRef) -> Result<()> {
@@ -227,6 +235,6 @@ impl Provider for Api {
 
     async fn terminate(&self, _: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {
         let ids = ids.to_vec();
-        call("terminate", move |world| Ok(world.terminate(&ids))).await
+        call("terminate", move |world| world.terminate(&ids)).await
     }
 }

@@ -36,7 +36,7 @@ fn state(state: Option<&InstanceState>) -> VmState {
 }
 
 impl Scope<'_> {
-    pub fn vm(&self, instance: &Instance) -> Option<Vm> {
+    fn vm(&self, instance: &Instance) -> Option<Vm> {
         let zone = instance.placement()?.availability_zone()?;
         let all = || instance.tags().iter().filter_map(|tag| Some((tag.key()?, tag.value()?)));
         let is_ours = |key: &str, value: &str| {
@@ -62,6 +62,11 @@ impl Scope<'_> {
         })
     }
 
+    /// Leaving an instance out would say that it has gone, or was never launched.
+    pub fn whole_vm(&self, instance: &Instance) -> Result<Vm> {
+        self.vm(instance).ok_or_else(|| Error::unavailable("EC2 described an instance without its zone, type or image"))
+    }
+
     pub async fn list(&self, also: Option<Filter>) -> Result<Vec<Vm>> {
         let filters: Vec<_> =
             [filter(&format!("tag:{CLUSTER_TAG}"), [&self.cluster.id])].into_iter().chain(also).collect();
@@ -76,12 +81,7 @@ impl Scope<'_> {
                 .set_next_token(token);
             let page = self.account.reads.call(describe.send()).await?;
             for instance in page.reservations().iter().flat_map(|reservation| reservation.instances()) {
-                // Leaving it out would say that it has gone.
-                vms.push(
-                    self.vm(instance).ok_or_else(|| {
-                        Error::unavailable("EC2 described an instance without its zone, type or image")
-                    })?,
-                );
+                vms.push(self.whole_vm(instance)?);
             }
             token = page.next_token.filter(|token| !token.is_empty());
             if token.is_none() {

@@ -80,11 +80,11 @@ impl Scope<'_> {
             if is_refused && error.code == ErrorCode::Unavailable { Error::invalid(error.message) } else { error }
         };
         match answer.map_err(refused)? {
-            Some(made) => Ok(made
+            Some(made) => made
                 .instances()
                 .iter()
-                .filter_map(|instance| Some(Vm { launch: request.id.clone(), ..self.vm(instance)? }))
-                .collect()),
+                .map(|instance| Ok(Vm { launch: request.id.clone(), ..self.whole_vm(instance)? }))
+                .collect(),
             None => {
                 let left = self.list(Some(filter(&format!("tag:{LAUNCH_TAG}"), [&request.id]))).await?;
                 Some(left)

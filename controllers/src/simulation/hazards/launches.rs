@@ -64,6 +64,30 @@ fn with_wrong_credentials_only_a_machine_that_may_have_a_vm_is_kept() {
 }
 
 #[test]
+fn one_protected_vm_holds_up_the_deletion_of_no_other() {
+    let mut world = World::settled(1, 3, json!({}));
+    let protected = world.hosts("workers").remove(0);
+    world.cloud.protected = Some(protected.clone());
+    world.scale("workers", 0);
+    world.run_for(minutes(10));
+    assert_eq!(world.phases("workers"), [Phase::Deleting]);
+    assert_says(&world.says("machines", &world.owner_of(&protected)), "is protected");
+}
+
+#[test]
+fn a_half_made_cluster_outlasts_wrong_credentials_unless_they_never_worked() {
+    for have_worked in [true, false] {
+        let mut world = World::declare(0, 1, 0, json!({}));
+        (world.cloud.is_slow, world.cloud.refuses) = (true, (!have_worked).then_some(ErrorCode::Unauthorized));
+        world.run_for(minutes(1));
+        world.cloud.refuses = Some(ErrorCode::Unauthorized);
+        world.delete("clusters", "demo");
+        world.run_for(minutes(10));
+        assert_eq!(world.management.get("clusters", "demo").is_some(), have_worked);
+    }
+}
+
+#[test]
 fn a_token_lasts_for_a_vm_that_takes_25_minutes_to_boot_and_no_longer() {
     let mut world = World::settled(1, 0, json!({"repair": {"joinTimeout": "1h"}}));
     world.cloud.boot_seconds = (1_500.0, 1_500.0);

@@ -3,6 +3,7 @@
 use std::{fs::File, net::Ipv4Addr, os::fd::AsFd, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use drover_provider::firewall::API_PORT;
 use parking_lot::Mutex;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::{
@@ -11,8 +12,6 @@ use tokio::{
 };
 
 use super::fabric::Fabric;
-
-pub const API_PORT: u16 = 6443;
 
 /// Serves until it is dropped.
 pub struct Balancer {

@@ -10,7 +10,7 @@ use anyhow::Result;
 use drover_api::names;
 use serde_json::json;
 
-use super::sandbox::Sandbox;
+use super::{fabric::Fabric, sandbox::Sandbox};
 
 /// These would change the host, or wait for a console that is not there.
 const MASKED: &str = "systemd-sysctl.service systemd-modules-load.service systemd-binfmt.service systemd-pstore.service \
@@ -78,8 +78,7 @@ pub fn write(upper: &Path, sandbox: &Sandbox, user_data: &str) -> Result<()> {
         ("init", 0o755, include_str!("../guest/init.sh")),
         ("etc/hostname", 0o644, name),
         ("etc/hosts", 0o644, &format!("127.0.0.1 localhost\n{} {name}\n", sandbox.address())),
-        // slirp4netns' resolver, which answers while nodes have a way out.
-        ("etc/resolv.conf", 0o644, "nameserver 10.0.2.3\n"),
+        ("etc/resolv.conf", 0o644, &format!("nameserver {}\n", Fabric::RESOLVER)),
         ("etc/machine-id", 0o644, &format!("{machine_id}\n")),
         ("etc/cni/net.d/10-local.conflist", 0o644, &cni.to_string()),
         ("etc/containerd/config.toml", 0o644, CONTAINERD_CONFIG),

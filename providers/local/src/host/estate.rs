@@ -5,13 +5,15 @@ use std::path::PathBuf;
 use anyhow::Result;
 use drover_api::{ErrorCode, Image, Role, Timestamp, names};
 use drover_embedded::{files, process::free_port};
-use drover_provider::{Architecture, ClusterRef, Endpoint, Error, LaunchRequest, Offer, Vm, VmState};
+use drover_provider::{
+    Architecture, ClusterRef, Endpoint, Error, LaunchRequest, Offer, Vm, VmState, firewall::API_PORT,
+};
 use futures::{FutureExt, future::join_all};
 use serde::{Deserialize, Serialize};
 
 use super::{
     Places,
-    balancer::{API_PORT, Balancer},
+    balancer::Balancer,
     egress::Egress,
     fabric::Fabric,
     sandbox::{SCHEME, Sandbox},

@@ -20,6 +20,8 @@ pub struct Fabric {
 impl Fabric {
     pub const NODES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 77, 0, 0), 24);
     pub const GATEWAY: Ipv4Addr = Self::address(1);
+    /// slirp4netns' own, which answers while nodes have a way out.
+    pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
 
     pub const fn address(slot: u8) -> Ipv4Addr {
         Ipv4Addr::new(10, 77, 0, slot)
@@ -53,8 +55,9 @@ impl Fabric {
 
     /// With no way out, the resolver's address is the fabric's own, so that lookups fail at once and do not time out.
     pub async fn refuse_lookups(&self, refuse: bool) -> Result<()> {
-        let undo = if refuse { "" } else { "; ip address delete 10.0.2.3/32 dev lo" };
-        run_in(&self.namespace, &format!("ip address replace 10.0.2.3/32 dev lo{undo}")).await
+        let address = format!("{}/32 dev lo", Self::RESOLVER);
+        let undo = if refuse { String::new() } else { format!("; ip address delete {address}") };
+        run_in(&self.namespace, &format!("ip address replace {address}{undo}")).await
     }
 
     /// Gives the sandbox whose first process is `pid` its link, and the others a route to its pods.

@@ -3,6 +3,8 @@
 //! Machines say what they want of their VM, and are woken when the answer changes. A Machine whose Node is
 //! Ready wants nothing, so a healthy cluster makes no call.
 
+mod orders;
+
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
@@ -10,7 +12,10 @@ use std::{
 };
 
 use drover_api::{SignedDuration, Timestamp, names};
-use drover_provider::{Error, TagChange, Vm, VmState};
+use drover_provider::{Error, Vm, VmState};
+
+pub use orders::Order;
+use orders::Pending;
 
 use crate::{
     context::Context,
@@ -21,8 +26,6 @@ use crate::{
 
 /// Lets requests gather between two rounds of calls.
 const GATHER: Duration = Duration::from_millis(150);
-const CONSOLES_A_ROUND: usize = 5;
-const CONSOLE_ROUND: SignedDuration = SignedDuration::from_secs(30);
 /// How long an ended VM is remembered, in case its Node registers at the last moment.
 const LINGER: SignedDuration = SignedDuration::from_mins(2);
 
@@ -62,22 +65,6 @@ pub struct Memory {
     next_describe: Timestamp,
 }
 
-/// A call about a VM that stays.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Order {
-    Retag(TagChange),
-    /// Reads its console for the n-th time.
-    Console(u32),
-    /// For this request.
-    Reboot(u32),
-}
-
-struct Pending {
-    order: Order,
-    backoff: Backoff,
-    outcome: Option<Result<String, Error>>,
-}
-
 impl Memory {
     pub fn sighting(&self, id: &str) -> Sighting {
         self.subjects.get(id).map(|subject| subject.seen.clone()).unwrap_or_default()
@@ -94,28 +81,6 @@ impl Memory {
         self.subjects
             .insert(id.into(), Subject { terminate, launched_at, backoff: Backoff { failures: 0, until }, seen });
         true
-    }
-
-    /// Makes `order` the VM's one open order. Returns whether this is news.
-    pub fn order(&mut self, id: &str, order: Option<&Order>) -> bool {
-        let news = self.orders.get(id).map(|pending| &pending.order) != order;
-        match order {
-            Some(order) if news => self
-                .orders
-                .insert(id.into(), Pending { order: order.clone(), backoff: Backoff::default(), outcome: None }),
-            Some(_) => None,
-            None => self.orders.remove(id),
-        };
-        news && order.is_some()
-    }
-
-    /// The VM's order, and how the last try at it went.
-    pub fn outcome(&self, id: &str) -> Option<(Order, Result<String, Error>)> {
-        self.orders.get(id).and_then(|pending| Some((pending.order.clone(), pending.outcome.clone()?)))
-    }
-
-    fn open_orders(&self) -> impl Iterator<Item = (&String, &Pending)> {
-        self.orders.iter().filter(|(_, pending)| !matches!(pending.outcome, Some(Ok(_))))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -139,6 +104,7 @@ impl Memory {
         &mut self,
         ids: Vec<String>,
         answer: &Result<Vec<Vm>, Error>,
+        refusal: Option<&Error>,
         lag: SignedDuration,
         asked: Timestamp,
     ) -> Vec<String> {
@@ -150,7 +116,9 @@ impl Memory {
             let Some(subject) = self.subjects.get_mut(id) else { return false };
             let absent_for_good = answer.is_ok() && asked >= subject.launched_at + lag;
             let state = states.get(id.as_str()).copied().or(absent_for_good.then_some(VmState::Terminated));
-            let seen = Sighting { state: state.or(subject.seen.state), error: answer.as_ref().err().cloned() };
+            let is_ending = matches!(state, Some(VmState::Terminating | VmState::Terminated));
+            let error = refusal.filter(|_| !is_ending).or(answer.as_ref().err()).cloned();
+            let seen = Sighting { state: state.or(subject.seen.state), error };
             let code = |seen: &Sighting| seen.error.as_ref().map(|error| error.code);
             let changed = (seen.state, code(&seen)) != (subject.seen.state, code(&subject.seen));
             if seen.is_gone() {
@@ -188,22 +156,34 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
             continue;
         }
         let mut lag = SignedDuration::ZERO;
-        let call = async {
-            let Cloud { provider, cluster } = Cloud::of(&cx, &cluster, &site).await?;
-            lag = provider.listing_lag();
-            if terminate { provider.terminate(&cluster, &ids).await } else { provider.describe(&cluster, &ids).await }
+        let mut call = async |terminate| {
+            let call = async {
+                let Cloud { provider, cluster } = Cloud::of(&cx, &cluster, &site).await?;
+                lag = provider.listing_lag();
+                if terminate {
+                    provider.terminate(&cluster, &ids).await
+                } else {
+                    provider.describe(&cluster, &ids).await
+                }
+            };
+            cloud(if terminate { "terminate" } else { "describe" }, call).await
         };
-        let answer = cloud(if terminate { "terminate" } else { "describe" }, call).await;
+        let mut answer = call(terminate).await;
         match &answer {
             Err(error) => tracing::warn!(%error, terminate, vms = ids.len(), "a cloud call failed"),
             Ok(_) if terminate => tracing::info!(vms = ids.len(), "terminating"),
             Ok(_) => {}
         }
-        let changed = site.vms.lock().learn(ids, &answer, lag, asked);
+        // The refusal may be of one protected VM, while the others have ended.
+        let refusal = answer.as_ref().err().filter(|error| terminate && !error.code.is_transient()).cloned();
+        if refusal.is_some() {
+            answer = call(false).await;
+        }
+        let changed = site.vms.lock().learn(ids, &answer, refusal.as_ref(), lag, asked);
         changed.iter().for_each(|id| wiring::wake_vm(&cx, &key, id));
         rest = GATHER;
     }
-    if carry_out_orders(&cx, &cluster, &site).await {
+    if orders::carry_out(&cx, &cluster, &site).await {
         rest = GATHER;
     }
     let began = runtime::now();
@@ -218,57 +198,6 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     let retries = memory.open_orders().map(|(_, pending)| pending.backoff.until);
     let at = memory.subjects.values().map(|subject| subject.backoff.until).chain(retries).min();
     Ok(Next { at, rest }.after_scan(scan))
-}
-
-/// Makes one call for all the VMs that have the same order. Returns whether it made any.
-async fn carry_out_orders(cx: &Context, cluster: &drover_api::Cluster, site: &Site) -> bool {
-    let (mut batches, now) = (BTreeMap::<Order, Vec<String>>::new(), runtime::now());
-    for (id, pending) in site.vms.lock().open_orders().filter(|(_, pending)| pending.backoff.is_due(now)) {
-        batches.entry(pending.order.clone()).or_default().push(id.clone());
-    }
-    let (consoles, mut batches): (Vec<_>, Vec<_>) =
-        batches.into_iter().partition(|(order, _)| matches!(order, Order::Console(_)));
-    // Each console is a call of its own. When many VMs fail to join, a few tell why.
-    for (index, (order, id)) in
-        consoles.into_iter().flat_map(|(order, ids)| ids.into_iter().map(move |id| (order.clone(), id))).enumerate()
-    {
-        if index < CONSOLES_A_ROUND && now >= site.vms.lock().next_consoles {
-            batches.push((order, vec![id]));
-        } else if let Some(pending) = site.vms.lock().orders.get_mut(&id) {
-            pending.backoff.until = now + CONSOLE_ROUND;
-        }
-    }
-    if batches.iter().any(|(order, _)| matches!(order, Order::Console(_))) {
-        site.vms.lock().next_consoles = now + CONSOLE_ROUND;
-    }
-    for (order, ids) in &batches {
-        let call = async {
-            let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
-            match order {
-                Order::Retag(change) => provider.retag(&cluster, ids, change).await.map(|()| String::new()),
-                Order::Reboot(_) => provider.reboot(&cluster, ids).await.map(|()| String::new()),
-                Order::Console(_) => {
-                    provider.console(&cluster, &ids[0]).await.map(|output| crate::machine::console::excerpt(&output))
-                }
-            }
-        };
-        let name = match order {
-            Order::Retag(_) => "retag",
-            Order::Reboot(_) => "reboot",
-            Order::Console(_) => "console",
-        };
-        let outcome = cloud(name, call).await;
-        // One wait for the whole batch keeps it one batch.
-        let mut backoff = site.vms.lock().orders.get(&ids[0]).map(|pending| pending.backoff).unwrap_or_default();
-        backoff.fail(runtime::now(), Pace::millis(1_000, 120_000));
-        for id in ids {
-            if let Some(pending) = site.vms.lock().orders.get_mut(id).filter(|pending| pending.order == *order) {
-                (pending.outcome, pending.backoff) = (Some(outcome.clone()), backoff);
-            }
-            wiring::wake_vm(cx, &site.key, id);
-        }
-    }
-    !batches.is_empty()
 }
 
 /// Forgets VMs that nobody asks about any more, and returns the ended ones that have no Machine to delete their Node.
@@ -302,7 +231,7 @@ mod tests {
     fn state_after(answer: Result<Vec<Vm>, Error>, age: SignedDuration) -> Option<VmState> {
         let mut memory = Memory::default();
         memory.ask("sim://a", Want::Terminate, Timestamp::UNIX_EPOCH);
-        memory.learn(vec!["sim://a".into()], &answer, LAG, Timestamp::UNIX_EPOCH + age);
+        memory.learn(vec!["sim://a".into()], &answer, None, LAG, Timestamp::UNIX_EPOCH + age);
         memory.sighting("sim://a").state
     }
 
