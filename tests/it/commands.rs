@@ -163,7 +163,10 @@ fn manifests_as_people_save_them_give_the_same_objects() {
     }
 
     std::fs::create_dir(home.path("all")).unwrap();
-    clean.split("---\n").enumerate().for_each(|(index, part)| home.write(&format!("all/{index}.yml"), part));
+    clean
+        .split("\n---\n")
+        .enumerate()
+        .for_each(|(index, part)| home.write(&format!("all/{index}.yml"), format!("{part}\n")));
     assert_eq!(home.drover("create cluster --dry-run -o json -f all").ok(), wanted);
     assert_eq!(run(&mut home.command("create cluster --dry-run -o json -f -"), clean).ok(), wanted);
     let with_block = format!(

@@ -54,10 +54,13 @@ pub struct World {
     crashes: f64,
     /// What a list of these kinds answers, whatever has happened since.
     old_lists: HashMap<String, String>,
+    /// Requests for this plural, or for any if it is empty, are answered with this status, and counted.
+    refusal: Option<(Side, &'static str, u16)>,
+    refused: usize,
     updates_fail: bool,
     learning_seconds: f64,
     is_cut_off: bool,
-    /// Nodes have no pods and VMs end at once, as in the benchmark.
+    /// Nodes join at once and have no pods, and VMs end at once, as in the benchmark.
     is_instant: bool,
 
     /// The workload cluster's API server.

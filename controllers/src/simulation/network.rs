@@ -33,6 +33,9 @@ pub struct Weather {
     pub slow: f64,
 }
 
+/// As a status of `World::refusal`, it is never sent.
+pub const NO_ANSWER: u16 = 504;
+
 pub enum Loss {
     Throttled,
     /// The call may have taken effect.
@@ -72,6 +75,7 @@ pub fn client(side: Side) -> kube::Client {
         let body = serde_json::from_slice(&body).unwrap_or_default();
         let request = Request { method, namespace, plural, name, part, query, is_apply, body };
         match call(side, move |world| world.serve(side, request)).await {
+            Ok(response) if response.status() == NO_ANSWER => std::future::pending().await,
             Ok(response) => response,
             Err(Loss::Throttled) => refusal(429),
             Err(Loss::Unanswered) => refusal(502),
@@ -104,6 +108,12 @@ impl World {
     fn serve(&mut self, side: Side, mut request: Request) -> Response {
         if side == Side::Workload && !self.answers {
             return refusal(503);
+        }
+        if let Some((_, _, code)) =
+            self.refusal.filter(|(at, kind, _)| *at == side && (kind.is_empty() || *kind == request.plural))
+        {
+            self.refused += 1;
+            return refusal(code);
         }
         let server = if side == Side::Workload { &mut self.workload } else { &mut self.management };
         let (plural, name) = (request.plural.as_str(), request.name.as_str());

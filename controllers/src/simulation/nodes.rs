@@ -123,7 +123,7 @@ impl World {
             return;
         }
         let learning = self.learning_seconds;
-        after(seconds(1.0, 10.0), move |world| {
+        after(if self.is_instant { Duration::ZERO } else { seconds(1.0, 10.0) }, move |world| {
             if !world.host(&name).is_up() || (is_member && !world.etcd.start(&name)) {
                 return;
             }

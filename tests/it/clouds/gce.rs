@@ -114,6 +114,7 @@ impl State {
                 if instance["labelFingerprint"] != body["labelFingerprint"] {
                     return Err((412, "conditionNotMet", "the fingerprint is stale".into()));
                 }
+                check_labels(&body["labels"])?;
                 (instance["labels"], instance["labelFingerprint"]) =
                     (body["labels"].take(), json!(format!("{:08}", self.operations.len())));
             }
@@ -172,6 +173,7 @@ impl State {
         if !names.keys().all(|name| legal.is_match(name)) || text(&body["count"]).parse() != Ok(names.len()) {
             return Err((400, "invalid", "the names are not valid".into()));
         }
+        check_labels(&properties["labels"])?;
         for name in names.keys() {
             let instance = json!({
                 "name": name, "status": "RUNNING", "machineType": format!("{LINK}zones/{zone}/machineTypes/{vm_type}"),
@@ -326,4 +328,10 @@ impl StandIn for Gce {
             .map(|range| text(range).into())
             .collect()
     }
+}
+
+fn check_labels(labels: &Value) -> Result<(), Refusal> {
+    let legal = regex::Regex::new("^[a-z][-_a-z0-9]{0,62}=[-_a-z0-9]{0,63}$").unwrap();
+    let mut pairs = labels.as_object().into_iter().flatten().map(|(key, value)| format!("{key}={}", text(value)));
+    pairs.find(|pair| !legal.is_match(pair)).map_or(Ok(()), |pair| Err((400, "invalid", format!("{pair} is no label"))))
 }

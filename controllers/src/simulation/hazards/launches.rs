@@ -2,16 +2,18 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use drover_api::{ErrorCode, Phase, SignedDuration, Version};
+use drover_api::{ErrorCode, Phase, SignedDuration, Timestamp, Version};
+use drover_provider::Vm;
 use serde_json::json;
 
 use super::assert_says;
 use crate::simulation::{
     World,
-    cloud::{BAD, MISSING},
+    cloud::{BAD, Host, MISSING},
     minutes,
     network::Side,
     outside::skip,
+    server::name,
     user::{DEPLOYMENTS, image, merged, template},
 };
 
@@ -47,6 +49,45 @@ fn a_manager_that_cannot_read_its_machines_ends_no_vm() {
     world.weather = Default::default();
     world.settle();
     assert_eq!((world.calls("terminate"), world.cloud.hosts.len()), (0, 3));
+}
+
+#[test]
+fn an_old_vm_is_a_stray_only_once_a_live_read_shows_no_machine() {
+    let mut world = World::settled(1, 1, json!({}));
+    let model = &world.cloud.hosts["vm-001"];
+    let vm = Vm { provider_id: "sim://old".into(), launched_at: Timestamp::UNIX_EPOCH, ..model.vm.clone() };
+    let host = Host { vm, launch: model.launch.clone(), member: model.member.clone(), ..*model };
+    world.cloud.hosts.insert("old".into(), host);
+    world.management.lag = (86_400.0, 86_400.0);
+    world.create(
+        "Machine",
+        "unheard-of",
+        json!({"clusterName": "demo", "version": "v1.34.3", "providerID": "sim://old"}),
+    );
+    for refusal in [Some((Side::Management, "machines", 500)), None] {
+        let listed = world.calls("list");
+        world.refusal = refusal;
+        world.run_for(minutes(40));
+        assert!(world.calls("list") > listed && world.calls("terminate") == 0);
+    }
+    world.delete("machines", "unheard-of");
+    world.until(|world| world.calls("terminate") > 0);
+}
+
+#[test]
+fn a_namespace_whose_secrets_go_first_leaves_no_vm_and_no_finalizer() {
+    let mut world = World::settled(3, 2, json!({}));
+    world.scale("workers", 3);
+    world.until(|world| world.cloud.hosts.len() == 6);
+    let plurals = ["secrets", "clusters", DEPLOYMENTS, "machinesets", "machines"];
+    for plural in plurals {
+        for name in Vec::from_iter(world.management.all(plural).map(|object| name(object).to_owned())) {
+            world.delete(plural, &name);
+        }
+    }
+    world.crash();
+    world.until(|world| plurals.iter().all(|plural| world.management.all(plural).count() == 0));
+    assert_eq!(world.cloud.running().count(), 0);
 }
 
 #[test]
@@ -138,6 +179,19 @@ fn a_node_is_linked_and_deleted_by_its_provider_id_whatever_its_name() {
     world.settle();
     assert!(world.workload.get("nodes", old).is_some() && world.workload.get("nodes", "no-id").is_some());
     assert_eq!(world.machines("workers")[0].node_name(), Some("vm-002"));
+}
+
+#[test]
+fn a_leftover_node_with_a_new_vms_name_is_not_taken_for_its_own() {
+    let mut world = World::settled(1, 0, json!({}));
+    let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+    let leftover = json!({"metadata": {"name": "vm-001"}, "spec": {"providerID": "sim://other"}, "status": status});
+    world.workload.create("nodes", leftover).unwrap();
+    world.cloud.boot_seconds = (300.0, 300.0);
+    world.scale("workers", 1);
+    world.run_for(minutes(4));
+    let machine = &world.machines("workers")[0];
+    assert_eq!((machine.vm_id(), machine.node_name()), (Some("sim://vm-001"), None));
 }
 
 #[test]

@@ -8,6 +8,7 @@ use crate::simulation::{
     World,
     cloud::{Ailment, BAD},
     minutes,
+    network::{NO_ANSWER, Side},
     outside::skip,
     user::{DEPLOYMENTS, image, merged, template},
 };
@@ -129,13 +130,20 @@ fn a_vm_ends_once_the_evicted_pods_volumes_have_detached_or_after_five_minutes()
 
 #[test]
 fn nodes_that_cannot_be_seen_are_unknown_and_never_repaired() {
-    let mut world = World::settled(1, 3, json!({}));
-    world.cut_off(true);
-    world.run_for(minutes(40));
-    assert_eq!(world.phases(""), [Phase::Unknown; 4]);
-    world.cut_off(false);
-    world.settle();
-    assert!(world.machines("").iter().all(|machine| machine.spec.repair.is_none()) && world.cloud.hosts.len() == 4);
+    for code in [503, 401, NO_ANSWER] {
+        let mut world = World::settled(1, 3, json!({}));
+        world.refusal = Some((Side::Workload, "", code));
+        if code == NO_ANSWER {
+            world.workload.go_silent()
+        } else {
+            world.workload.restart()
+        }
+        world.run_for(minutes(40));
+        assert_eq!(world.phases(""), [Phase::Unknown; 4], "{code}");
+        world.refusal = None;
+        world.settle();
+        assert!(world.machines("").iter().all(|machine| machine.spec.repair.is_none()) && world.cloud.hosts.len() == 4);
+    }
 }
 
 #[test]

@@ -4,7 +4,11 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::json;
 
-use crate::simulation::{World, minutes, network::Side, server::Server};
+use crate::simulation::{
+    World, minutes,
+    network::{NO_ANSWER, Side},
+    server::Server,
+};
 
 #[test]
 fn a_watch_that_is_40_seconds_late_makes_no_second_set_or_machine() {
@@ -25,6 +29,26 @@ fn an_edit_is_acted_on_within_70_seconds_of_a_watch_going_silent_or_expiring() {
         world.management.forget();
         assert!(world.run_until(Duration::from_secs(70), |world| world.management.all("machines").count() == 2));
     }
+}
+
+#[test]
+fn a_write_that_is_never_answered_is_given_up_and_made_again() {
+    let mut world = World::settled(1, 0, json!({}));
+    world.refusal = Some((Side::Management, "machinesets", NO_ANSWER));
+    world.scale("workers", 1);
+    world.until(|world| world.refused > 0);
+    world.refusal = None;
+    let is_scaled = |world: &World| world.management.all("machinesets").all(|set| set["spec"]["replicas"] == 1);
+    assert!(world.run_until(Duration::from_secs(40), is_scaled));
+}
+
+#[test]
+fn a_watch_that_keeps_failing_backs_off() {
+    let mut world = World::settled(1, 0, json!({}));
+    world.refusal = Some((Side::Management, "secrets", 500));
+    world.management.restart();
+    world.run_for(minutes(10));
+    assert!((10..150).contains(&world.refused), "{}", world.refused);
 }
 
 #[test]
