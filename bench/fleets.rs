@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::{
@@ -14,6 +15,10 @@ use crate::{
 
 pub fn pool(replicas: u32) -> Value {
     deployment("pool", replicas, json!({"rollout": {"maxSurge": "25%"}, "template": {"spec": {"version": "v1.33.4"}}}))
+}
+
+fn new_image() -> Value {
+    json!({"template": {"spec": {"vm": {"image": {"id": "new"}}}}})
 }
 
 fn empty() -> Rig {
@@ -45,7 +50,7 @@ fn rest(rig: &Rig, count: u32) {
 pub fn thousand() {
     let mut rig = empty();
     row("0 to 100", format!("{}; {:.0} MiB", each(rig.resize(100), 100), rig.memory()));
-    row("Replace 100", each(rig.edit(json!({"template": {"spec": {"vm": {"image": {"id": "new"}}}}})), 100));
+    row("Replace 100", each(rig.edit(new_image()), 100));
     row("100 to 0", each(rig.resize(0), 100));
     let grown = rig.resize(1_000);
     row("0 to 1000", format!("{}; {:.0} MiB", each(grown, 1_000), rig.memory()));
@@ -60,6 +65,22 @@ pub fn thousand() {
         "The floor for 0 to 1000",
         format!("{floor:.1?}; drover took {:.2} times that", grown.wall.div_duration_f64(floor)),
     );
+}
+
+pub fn failover() {
+    let rig = empty();
+    rig.resize(100);
+    let _standby = rig.spawn_manager("");
+    let leader = Pid::from_child(&rig.manager.as_ref().unwrap().0);
+    let cost = rig.measure(|| {
+        // On one host a standby can tell that a killed leader has gone. For a frozen one it must wait out the Lease.
+        std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_secs(2));
+            kill_process(leader, Signal::STOP).unwrap();
+        });
+        rig.until_ready(1, vec![("PATCH", "machinedeployments/pool".into(), json!({"spec": new_image()}))])
+    });
+    row("Replace 100, with the leader frozen after 2 s", format!("{:.1?}; {} VMs in all", cost.wall, rig.vms().len()));
 }
 
 pub fn ten_thousand() {

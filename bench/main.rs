@@ -12,8 +12,9 @@ mod floor;
 mod harness;
 mod rig;
 
-const PARTS: [(&str, fn()); 5] = [
+const PARTS: [(&str, fn()); 6] = [
     ("thousand", fleets::thousand),
+    ("failover", fleets::failover),
     ("ten-thousand", fleets::ten_thousand),
     ("clusters", fleets::clusters),
     ("shapes", commands::shapes),

@@ -50,7 +50,8 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     let acts = plan.actions.iter().any(|action| !matches!(action, Action::End(..)));
     let results = stream::iter(plan.actions).map(|action| launcher.act(action)).buffer_unordered(CALLS_AT_ONCE);
     results.collect::<Vec<_>>().await.into_iter().collect::<Result<()>>()?;
-    Ok(if acts { Next::now() } else { Next::at(plan.recheck).after_scan(scan) })
+    // Each write to a new Machine wakes it, and few of them give it anything to do.
+    Ok(if acts { Next::now() } else { Next::at(plan.recheck).after_scan(scan * 4) })
 }
 
 struct Launcher<'a> {
