@@ -73,8 +73,10 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     let (is_requested, due) = {
         let mut memory = site.relist.lock();
         let answered = memory.result.as_ref().map_or(cluster.record().relisted, |result| result.requests);
-        // Clusters that started together must not all relist together.
-        let last = *memory.last.get_or_insert_with(|| now - period.mul_f64(outside::chance() / 4.0));
+        // Clusters that started together must not all relist together. One whose last relist failed need not wait.
+        let has_failed = cluster.status.iter().flat_map(|status| &status.relist).any(|last| last.error.is_some());
+        let age = if has_failed { 1.0 } else { outside::chance() / 4.0 };
+        let last = *memory.last.get_or_insert_with(|| now - period.mul_f64(age));
         let timed = (settings.behavior == RelistBehavior::Duration).then(|| last + period);
         (
             settings.requests > answered,

@@ -190,10 +190,11 @@ impl Executor<'_> {
             };
         let secrets = Secrets::of(self.cx, self.cluster);
         let kubeconfig = claim::admin_kubeconfig(name, &url, &authorities, now)?;
-        self.site.cluster.lock().kubeconfig_expires = claim::expiry(&kubeconfig);
+        let expires = claim::expiry(&kubeconfig);
         secrets.check_free().await?;
         secrets.store(&names::ca_secret(name), &authorities).await?;
         secrets.store(&names::kubeconfig_secret(name), &[(keys::KUBECONFIG_KEY.into(), kubeconfig)].into()).await?;
+        self.site.cluster.lock().kubeconfig_expires = expires;
         self.site.cluster.lock().is_claiming = true;
         // If the Machine was deleted meanwhile, its VM is being ended and the next one must run `kubeadm init`.
         if init_launch(self.cx, &self.site.key).is_some_and(|still| still.frozen.request.id == frozen.request.id) {

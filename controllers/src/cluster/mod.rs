@@ -132,9 +132,10 @@ fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> 
 /// A VM that is behind GCE's balancer reaches only itself through it, so a member is added only once it has joined.
 /// The first must be there at once, since it has only itself to reach.
 fn api_servers(cx: &Context, cluster: &Key, initialized: bool) -> Vec<String> {
-    let first = cx.launches.all_in(&group::cluster(cluster)).into_iter().find(|launch| launch.frozen.runs_init);
+    let launches = cx.launches.all_in(&group::cluster(cluster));
     let serves = |machine: &&Arc<drover_api::Machine>| {
-        let is_first = first.as_ref().is_some_and(|launch| launch.slot(&machine.incarnation()).is_some());
+        let is_first =
+            launches.iter().any(|launch| launch.frozen.runs_init && launch.slot(&machine.incarnation()).is_some());
         let last = machine.status.as_ref().and_then(|status| status.last_operation.as_ref());
         match machine.state() {
             Some(State::Failed) => false,

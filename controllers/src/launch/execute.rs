@@ -19,6 +19,7 @@ use crate::{
     wiring,
 };
 
+const RESENT: &str = "cluster.drover.dev/resent";
 const ROUND: SignedDuration = SignedDuration::from_millis(200);
 const RETRY: Pace = Pace::millis(300, 60_000);
 const COOL_DOWN: Pace = Pace::millis(10_000, 300_000);
@@ -33,7 +34,8 @@ impl Launcher<'_> {
                 self.end(&launch, ids);
                 return Ok(());
             }
-            Action::Send(launch) => (launch.clone(), self.send(&launch).await),
+            Action::Send(launch) => (launch.clone(), async { self.send(&*self.secure(&launch).await?).await }.await),
+            Action::LookFor(launch) => (launch.clone(), self.look_for(&launch).await),
             Action::ExtendToken(launch) => (launch.clone(), self.extend_token(&launch).await),
             Action::Retire(launch) => (launch.clone(), self.retire(&launch).await),
         };
@@ -128,6 +130,16 @@ impl Launcher<'_> {
         })
     }
 
+    /// A write that lets a deleted launch go may still be on its way. This makes it stale before any VM is asked for.
+    async fn secure(&self, launch: &Arc<Launch>) -> Result<Arc<Launch>> {
+        let meta = &launch.metadata;
+        if meta.deletion_timestamp.is_none() {
+            return Ok(launch.clone());
+        }
+        self.cx.launches.patch(meta, json!({"metadata": {"annotations": {RESENT: meta.resource_version}}})).await?;
+        self.cx.launches.get(&Key::of(meta)).ok_or_else(|| Error::Unanswered("the launch has gone".into()))
+    }
+
     async fn send(&self, launch: &Launch) -> Result<()> {
         let (request, now) = (&launch.frozen.request, runtime::now());
         let (unsent, extended) = self.progress(launch, |progress| (progress.unsent, progress.token_extended));
@@ -172,11 +184,29 @@ impl Launcher<'_> {
                     refusals.last = None;
                     refusals.cooling.remove(&launch.frozen.choice);
                 }
-                let note = json!({"metadata": {"annotations": {OUTCOME: to_json(&outcome).to_string()}}});
-                self.cx.launches.patch(&launch.metadata, note).await
+                self.note(launch, &outcome).await
             }
             Err(error) => self.failed(launch, error, unsent, listed_by_now).await,
         }
+    }
+
+    async fn look_for(&self, launch: &Launch) -> Result<()> {
+        let (request, now) = (&launch.frozen.request, runtime::now());
+        let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
+        let found = cloud("list", provider.list(&cluster, Some(&request.id))).await?;
+        let in_doubt_since = self.progress(launch, |progress| *progress.in_doubt_since.get_or_insert(now));
+        if found.len() < request.count && now <= in_doubt_since + provider.listing_lag() {
+            return Err(Error::Unanswered("the cloud may yet list VMs of this launch".into()));
+        }
+        match Outcome::of(found, now) {
+            Some(outcome) => self.note(launch, &outcome).await,
+            None => self.retire(launch).await,
+        }
+    }
+
+    async fn note(&self, launch: &Launch, outcome: &Outcome) -> Result<()> {
+        let note = json!({"metadata": {"annotations": {OUTCOME: to_json(outcome).to_string()}}});
+        self.cx.launches.patch(&launch.metadata, note).await
     }
 
     async fn failed(

@@ -30,11 +30,13 @@ use crate::{
 
 const CALLS_AT_ONCE: usize = 8;
 
+fn naming(cx: &Context, machine: &Machine) -> Vec<Arc<Launch>> {
+    cx.launches.all_in(&group::member(machine.metadata.namespace.as_deref(), &machine.incarnation()))
+}
+
 /// The Machine's place in a stored launch.
 pub fn of_machine(cx: &Context, machine: &Machine) -> Option<Slot> {
-    let incarnation = &machine.incarnation();
-    let launches = cx.launches.all_in(&group::member(machine.metadata.namespace.as_deref(), incarnation));
-    launches.iter().find_map(|launch| launch.slot(incarnation))
+    naming(cx, machine).iter().max_by_key(|launch| launch.outcome.is_some())?.slot(&machine.incarnation())
 }
 
 pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
@@ -83,7 +85,10 @@ impl Launcher<'_> {
 
     fn fates(&self, launch: &Launch) -> Vec<Fate> {
         let fate = |member: &Member| match self.cx.machines.entry(&Key::beside(&launch.metadata, &member.name)) {
-            Some(Ok(machine)) if machine.incarnation() == member.incarnation => Fate::Exists(machine),
+            Some(Ok(machine)) if machine.incarnation() == member.incarnation => {
+                let is_served = || machine.vm_id().is_some() || naming(self.cx, &machine).len() > 1;
+                if launch.outcome.is_none() && is_served() { Fate::Contested } else { Fate::Exists(machine) }
+            }
             Some(Err(_)) => Fate::Unreadable,
             Some(Ok(_)) | None => Fate::Gone,
         };

@@ -69,6 +69,8 @@ impl Memory {
 /// What has become of a launch's member.
 #[derive(Clone, Debug)]
 pub enum Fate {
+    /// The launch has no outcome, and the Machine has a VM or another launch.
+    Contested,
     Gone,
     Unreadable,
     Exists(Arc<Machine>),
@@ -96,6 +98,8 @@ pub enum Action {
         placement: Placement,
     },
     Send(Arc<Launch>),
+    /// Settles it by its tag alone.
+    LookFor(Arc<Launch>),
     ExtendToken(Arc<Launch>),
     /// Ends VMs whose Machines have gone.
     End(Arc<Launch>, Vec<String>),
@@ -131,6 +135,10 @@ fn tend(seen: &Observed, launch: &Arc<Launch>, fates: &[Fate], plan: &mut Plan) 
         if progress.unsent && fates.iter().any(unwanted) {
             return plan.at(seen.now, progress.retry.until, Action::Retire(launch.clone()));
         }
+        // The write that stored it may have landed long after it was given up.
+        if fates.iter().any(|fate| matches!(fate, Fate::Contested | Fate::Gone)) {
+            return plan.at(seen.now, progress.retry.until, Action::LookFor(launch.clone()));
+        }
         // Only the cloud's answer tells whether VMs exist, so it is asked even if every Machine is being deleted.
         return plan.at(seen.now, progress.retry.until, Action::Send(launch.clone()));
     };
@@ -143,7 +151,9 @@ fn tend(seen: &Observed, launch: &Arc<Launch>, fates: &[Fate], plan: &mut Plan) 
             Fate::Exists(machine) if machine.vm_id() == Some(id) => {
                 joining |= matches!(machine.state(), None | Some(State::Pending));
             }
-            Fate::Exists(_) | Fate::Gone => surplus.extend((!progress.ended.contains(id)).then(|| id.clone())),
+            Fate::Exists(_) | Fate::Gone | Fate::Contested => {
+                surplus.extend((!progress.ended.contains(id)).then(|| id.clone()))
+            }
         }
     }
     if !surplus.is_empty() {
@@ -276,6 +286,7 @@ mod tests {
                 )
             }
             Action::Send(_) => "send".into(),
+            Action::LookFor(_) => "look".into(),
             Action::ExtendToken(_) => "extend".into(),
             Action::End(_, ids) => format!("end {}", ids.join(" ")),
             Action::Retire(_) => "retire".into(),
@@ -292,7 +303,8 @@ mod tests {
         let both: Option<&[&str]> = Some(&["x", "y"]);
         let cases = [
             ("not answered", None, false, [waiting(), waiting()], "send"),
-            ("may have been sent", None, false, [Fate::Gone, Fate::Gone], "send"),
+            ("may have been sent", None, false, [Fate::Gone, Fate::Gone], "look"),
+            ("one is served by another", None, false, [waiting(), Fate::Contested], "look"),
             ("never sent", None, true, [waiting(), Fate::Gone], "retire"),
             ("one is joining", both, false, [has("x", "Running"), has("y", "Pending")], "extend"),
             ("one cannot be read", both, false, [has("x", "Running"), Fate::Unreadable], "extend"),

@@ -97,13 +97,13 @@ impl World {
             && !(machine.is_deleting() || is_being_updated(machine))
     }
 
-    /// Its Node has only just become Ready, and its status does not show it as available.
+    /// It has only just joined or finished an update, and its status does not show it as available.
     fn is_unproven(&self, machine: &Machine) -> bool {
         let node = self.workload.get("nodes", host_name(machine.vm_id().unwrap())).unwrap();
         let since: Timestamp = text(&node["status"]["conditions"][0]["lastTransitionTime"]).parse().unwrap();
         let ready = machine.status.as_ref().and_then(|status| find_condition(&status.conditions, READY));
         let min_ready = self.asked(pool_of(machine).unwrap())[0].pool.min_ready.0 + SignedDuration::from_secs(5);
-        now() < since + NEWS
+        (now() < since + NEWS || machine.phase() == Some(drover_api::Phase::Updating))
             && ready.is_none_or(|ready| ready.status != Truth::True || now() < ready.last_transition_time.0 + min_ready)
     }
 

@@ -176,8 +176,9 @@ impl World {
             json!({"conditions": [{"type": "Ready", "status": status, "lastTransitionTime": since}], "nodeInfo": info});
         self.workload.patch("nodes", &name, &json!({"status": report})).unwrap();
         self.note(format_args!("Node {name} is Ready: {status}"));
-        let pod = format!("pod-on-{name}");
-        if is_ready && self.workload.get("pods", &pod).is_some_and(is_deleting) {
+        let leaving =
+            self.workload.all("pods").filter(|pod| is_ready && pod["spec"]["nodeName"] == name && is_deleting(pod));
+        for pod in Vec::from_iter(leaving.map(|pod| text(&pod["metadata"]["name"]).to_owned())) {
             self.workload.patch("pods", &pod, &json!({"metadata": {"finalizers": []}})).unwrap();
         }
     }

@@ -6,7 +6,7 @@
 mod orders;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -14,14 +14,17 @@ use std::{
 use drover_api::{SignedDuration, Timestamp, names};
 use drover_provider::{Error, Vm, VmState};
 
+use kube::{Api, api::ListParams};
 pub use orders::Order;
 use orders::Pending;
 
 use crate::{
     context::Context,
-    runtime::{self, Backoff, Key, Next, Pace, Result, cloud, since},
+    group,
+    runtime::{self, Backoff, Key, Next, Pace, Result, api, cloud, since},
     site::{Cloud, Site},
     wiring,
+    workload::Node,
 };
 
 /// Lets requests gather between two rounds of calls.
@@ -99,7 +102,22 @@ impl Memory {
         open().filter(|_| due).map(|(id, _)| id.clone()).collect()
     }
 
-    /// Takes in the answer to a call that began at `asked`, and returns the ids whose sighting changed.
+    /// What the answer to a call that began at `asked` tells of each VM.
+    fn states(
+        &self,
+        ids: &[String],
+        answer: &Result<Vec<Vm>, Error>,
+        lag: SignedDuration,
+        asked: Timestamp,
+    ) -> HashMap<String, VmState> {
+        let Ok(vms) = answer else { return HashMap::new() };
+        let listable =
+            ids.iter().filter(|id| self.subjects.get(*id).is_some_and(|subject| asked >= subject.launched_at + lag));
+        let absent = listable.map(|id| (id.clone(), VmState::Terminated));
+        absent.chain(vms.iter().map(|vm| (vm.provider_id.clone(), vm.state))).collect()
+    }
+
+    /// Takes that answer in, and returns the ids whose sighting changed.
     fn learn(
         &mut self,
         ids: Vec<String>,
@@ -108,14 +126,13 @@ impl Memory {
         lag: SignedDuration,
         asked: Timestamp,
     ) -> Vec<String> {
-        let states: HashMap<_, _> = answer.iter().flatten().map(|vm| (vm.provider_id.as_str(), vm.state)).collect();
+        let states = self.states(&ids, answer, lag, asked);
         let watched = ids.iter().filter(|id| self.subjects.get(*id).is_some_and(|subject| !subject.terminate)).count();
         self.next_describe =
             self.next_describe.max(asked + SignedDuration::from_millis(watched.min(2_000) as i64 * 15));
         let changed = |id: &String| {
             let Some(subject) = self.subjects.get_mut(id) else { return false };
-            let absent_for_good = answer.is_ok() && asked >= subject.launched_at + lag;
-            let state = states.get(id.as_str()).copied().or(absent_for_good.then_some(VmState::Terminated));
+            let state = states.get(id).copied();
             let is_ending = matches!(state, Some(VmState::Terminating | VmState::Terminated));
             let error = refusal.filter(|_| !is_ending).or(answer.as_ref().err()).cloned();
             let seen = Sighting { state: state.or(subject.seen.state), error };
@@ -179,6 +196,11 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         if refusal.is_some() {
             answer = call(false).await;
         }
+        let mut ended = site.vms.lock().states(&ids, &answer, lag, asked);
+        ended.retain(|_, state| *state == VmState::Terminated);
+        if cluster.spec.existing.is_some() || !cluster.is_going() {
+            find_late_nodes(&cx, &site, ended.keys()).await?;
+        }
         let changed = site.vms.lock().learn(ids, &answer, refusal.as_ref(), lag, asked);
         changed.iter().for_each(|id| wiring::wake_vm(&cx, &key, id));
         rest = GATHER;
@@ -198,6 +220,25 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     let retries = memory.open_orders().map(|(_, pending)| pending.backoff.until);
     let at = memory.subjects.values().map(|subject| subject.backoff.until).chain(retries).min();
     Ok(Next { at, rest }.after_scan(scan))
+}
+
+/// A VM may have registered just before it ended. Once its Machine has gone, nobody would know the Node for ours.
+async fn find_late_nodes(cx: &Context, site: &Site, ended: impl Iterator<Item = &String>) -> Result<()> {
+    let Some(workload) = site.link().workload() else { return Ok(()) };
+    let is_unseen = |identity: &String| {
+        workload.node(identity).is_none()
+            && cx.machines.all_in(&group::vm(identity)).iter().all(|machine| machine.node_name().is_none())
+    };
+    let unseen: HashSet<_> = ended.filter_map(|id| names::vm_identity(id)).filter(is_unseen).collect();
+    if unseen.is_empty() {
+        return Ok(());
+    }
+    for node in api(Api::<Node>::all(workload.client.clone()).list(&ListParams::default())).await? {
+        if node.identity.as_ref().is_some_and(|identity| unseen.contains(identity)) {
+            workload.nodes.refresh(&Key::of(&node.metadata)).await?;
+        }
+    }
+    Ok(())
 }
 
 /// Forgets VMs that nobody asks about any more, and returns the ended ones that have no Machine to delete their Node.

@@ -195,6 +195,49 @@ fn a_leftover_node_with_a_new_vms_name_is_not_taken_for_its_own() {
 }
 
 #[test]
+fn a_node_that_the_watch_has_not_told_of_goes_with_its_machine() {
+    let mut world = World::settled(1, 0, json!({}));
+    world.workload.lag = (600.0, 600.0);
+    world.scale("workers", 1);
+    world.until(|world| world.workload.get("nodes", "vm-001").is_some());
+    world.scale("workers", 0);
+    world.until(|world| world.machines("workers").is_empty());
+    assert_eq!(world.workload.get("nodes", "vm-001"), None);
+}
+
+#[test]
+fn a_launch_that_is_sent_again_survives_a_late_write_that_would_let_it_go() {
+    let mut world = World::settled(1, 0, json!({}));
+    world.scale("workers", 1);
+    world.until(|world| world.management.all("secrets").any(|secret| name(secret).contains("launch")));
+    world.crash();
+    let launch = world.management.all("secrets").map(name).find(|name| name.contains("launch")).unwrap().to_owned();
+    let deleted = world.management.delete("secrets", &launch, &json!({})).unwrap();
+    world.until(|world| world.cloud.hosts.len() == 2);
+    let late = json!({"metadata": {"finalizers": [], "resourceVersion": deleted["metadata"]["resourceVersion"]}});
+    assert_eq!(world.management.patch("secrets", &launch, &late), Err(409));
+    world.settle();
+    world.judge_rest();
+}
+
+#[test]
+fn a_launch_that_is_stored_after_its_machine_has_a_vm_launches_nothing() {
+    let mut world = World::settled(1, 0, json!({}));
+    let launch =
+        |world: &World| world.management.all("secrets").find(|secret| name(secret).contains("launch")).cloned();
+    world.scale("workers", 1);
+    world.until(|world| launch(world).is_some());
+    world.crash();
+    let late = launch(&world).unwrap();
+    world.management.patch("secrets", name(&late), &json!({"metadata": {"finalizers": []}})).unwrap();
+    world.management.delete("secrets", name(&late), &json!({})).unwrap();
+    world.settle();
+    world.management.create("secrets", late).unwrap();
+    world.until(|world| launch(world).is_none());
+    assert_eq!(world.cloud.hosts.len(), 2);
+}
+
+#[test]
 fn replacements_that_all_fail_stop_at_a_cap_that_outlasts_restarts() {
     for (broken, most, cause) in [(MISSING, 1, "no such image"), (BAD, 5, "Joining")] {
         let mut world = World::settled(1, 0, merged(template(image(broken)), json!({"repair": {"joinTimeout": "2m"}})));
