@@ -189,7 +189,8 @@ impl Executor<'_> {
                 }
             };
         let secrets = Secrets::of(self.cx, self.cluster);
-        let kubeconfig = claim::admin_kubeconfig(name, &url, &authorities, now)?;
+        // Each try gives the same dates, so it does not matter which one is stored last.
+        let kubeconfig = claim::admin_kubeconfig(name, &url, &authorities, launch.created())?;
         let expires = claim::expiry(&kubeconfig);
         secrets.check_free().await?;
         secrets.store(&names::ca_secret(name), &authorities).await?;

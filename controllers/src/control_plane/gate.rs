@@ -119,9 +119,11 @@ pub fn plan(seen: &Observed) -> (Clearance, Option<Action>) {
 
     let joiner =
         seen.seats.iter().find(|seat| seat.joining_since.is_some() && !is_leaving(seat)).or(risky.first().copied());
+    // A VM that its Machine has not bound yet is so new that the cloud may not list it.
+    let may_be_unlisted = seen.seats.iter().any(|seat| seat.joining_since.is_some() && seat.member.is_none());
     let is_stray = |member: &&EtcdMember| match member.name.as_str() {
         "" => joiner.is_none(),
-        name => !member.is_healthy && seen.vm_is_gone.contains(name),
+        name => !member.is_healthy && seen.vm_is_gone.contains(name) && !may_be_unlisted,
     };
     if let Some(stray) = seen.members.iter().find(is_stray) {
         return (clearance, Some(Action::Remove(stray.id, None)));

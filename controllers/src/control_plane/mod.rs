@@ -39,7 +39,9 @@ fn member_name(provider_id: &str) -> &str {
     provider_id.rsplit('/').next().unwrap_or_default()
 }
 
-fn seat(cx: &Context, machine: &Machine) -> Seat {
+fn seat(cx: &Context, site: &Site, machine: &Machine) -> Seat {
+    let is_held =
+        |update| site.looks.lock().get(&machine.uid().unwrap_or_default()).is_some_and(|look| look.is_held(update));
     let record = machine.record();
     let step = machine.deletion_step();
     let intent = match record.as_ref().map(|record| record.updating()) {
@@ -47,7 +49,7 @@ fn seat(cx: &Context, machine: &Machine) -> Seat {
         Some(_) if machine.is_deleting() && step >= Some(Step::LeaveEtcd) => Intent::Drained,
         Some(_) if machine.is_deleting() => Intent::Leave,
         Some(Some(_)) if machine.state() == Some(State::Failed) => Intent::Stay,
-        Some(Some(update)) if update.step == Step::Drain => Intent::Disrupt,
+        Some(Some(update)) if update.step == Step::Drain || is_held(update) => Intent::Disrupt,
         Some(Some(_)) => Intent::Disrupted,
         None if !machine.is_deleting() && machine.state() != Some(State::Failed) => Intent::Join,
         _ => Intent::Stay,
@@ -89,7 +91,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         return Ok(Next::default());
     };
     let machines = cx.machines.all_in(&group::control_plane(&key));
-    let mut seats: Vec<_> = machines.iter().map(|machine| seat(&cx, machine)).collect();
+    let mut seats: Vec<_> = machines.iter().map(|machine| seat(&cx, &site, machine)).collect();
     for (seat, machine) in seats.iter_mut().zip(&machines) {
         seat.joining_since.take_if(|_| machine.vm_id().is_some_and(|id| site.vms.lock().sighting(id).is_gone()));
     }

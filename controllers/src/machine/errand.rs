@@ -32,16 +32,21 @@ pub struct Look {
 pub enum Finding {
     Drain(Left),
     Task(Progress),
+    /// The task has not begun, and must ask the gate again first.
+    Held,
     Unavailable(String),
 }
 
 impl Look {
+    pub fn is_held(&self, update: &Update) -> bool {
+        self.subject == update.since && self.finding == Finding::Held
+    }
+
     pub fn after(last: Option<&Look>, subject: Timestamp, finding: Result<Finding>, now: Timestamp) -> Self {
         let finding = finding.unwrap_or_else(|error| Finding::Unavailable(error.to_string()));
-        let is_volumes = |finding: &Finding| matches!(finding, Finding::Drain(Left::Volumes(_)));
+        let kind = |finding: &Finding| (matches!(finding, Finding::Drain(Left::Volumes(_))), *finding == Finding::Held);
         let last = last.filter(|last| last.subject == subject);
-        let since =
-            last.filter(|last| is_volumes(&last.finding) == is_volumes(&finding)).map_or(now, |last| last.since);
+        let since = last.filter(|last| kind(&last.finding) == kind(&finding)).map_or(now, |last| last.since);
         // While something moves, the next move is near.
         let mut again = last.filter(|last| last.finding == finding).map(|last| last.again).unwrap_or_default();
         again.fail(now, PACE);
@@ -64,6 +69,7 @@ pub async fn apply(
     machine: &Machine,
     node: &Node,
     update: &Update,
+    may_start: bool,
 ) -> Result<Finding> {
     let infrastructure = site
         .infrastructure
@@ -85,6 +91,9 @@ pub async fn apply(
         Task { name: task_name(machine, update), node, image: &infrastructure.boot.task_image, script, annotations };
     if let Some(progress) = task::progress(&workload.client, &task.name).await? {
         return Ok(Finding::Task(progress));
+    }
+    if !may_start {
+        return Ok(Finding::Held);
     }
     if machine.is_control_plane() && update.purpose == drover_api::Purpose::Change {
         crate::control_plane::settings::store(&workload.client, &cluster.spec, &infrastructure, &update.kubeadm, None)

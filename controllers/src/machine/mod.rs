@@ -131,10 +131,10 @@ async fn act(
     let uid = meta.uid.clone().unwrap_or_default();
     let (subject, finding) = match action {
         Action::Drain(node, cordoned) => (cordoned, errand::drain(workload()?.as_ref(), &node, cordoned).await),
-        Action::Apply(node, update) => (
-            update.since,
-            errand::apply(&cluster()?.0, &cluster()?.1, workload()?.as_ref(), machine, &node, &update).await,
-        ),
+        Action::Apply { node, update, may_start } => {
+            let (cluster, site) = cluster()?;
+            (update.since, errand::apply(cluster, site, workload()?.as_ref(), machine, &node, &update, may_start).await)
+        }
         Action::Adopt => {
             let labels = json!({keys::CLUSTER_LABEL: machine.spec.cluster_name});
             return cx
@@ -170,7 +170,12 @@ async fn act(
             return Ok(());
         }
     };
-    cluster()?.1.looks.lock().insert(uid, Look::after(seen.look.as_ref(), subject, finding, runtime::now()));
+    let (site, look) = (&cluster()?.1, Look::after(seen.look.as_ref(), subject, finding, runtime::now()));
+    let is_held = look.finding == errand::Finding::Held;
+    site.looks.lock().insert(uid, look);
+    if is_held {
+        cx.queues.control_plane.wake(&site.key);
+    }
     Ok(())
 }
 

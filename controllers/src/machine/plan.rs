@@ -64,7 +64,11 @@ pub enum Action {
     Unbind,
     /// One pass of the drain that began at this time.
     Drain(Arc<Node>, Timestamp),
-    Apply(Arc<Node>, Box<Update>),
+    Apply {
+        node: Arc<Node>,
+        update: Box<Update>,
+        may_start: bool,
+    },
     PatchNode(Arc<Node>, Value),
     DeleteNode(Arc<Node>),
     Release,

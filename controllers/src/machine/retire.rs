@@ -160,7 +160,7 @@ pub fn drain(seen: &Observed, cluster: &ClusterView, kind: Kind, asked: Timestam
         Some((Finding::Drain(Left::Nothing), _)) => return Continue(()),
         Some((Finding::Drain(Left::Volumes(what)), since)) => (what.as_str(), Some(since + DETACH_WITHIN)),
         Some((Finding::Drain(Left::Pods(what)) | Finding::Unavailable(what), _)) => (what.as_str(), None),
-        Some((Finding::Task(_), _)) | None => ("evicting pods", None),
+        Some((Finding::Task(_) | Finding::Held, _)) | None => ("evicting pods", None),
     };
     let ends = node.drain_ends(cordon.since, timeout).into_iter().chain(detached_by).min();
     let is_off = matches!(seen.vm.state, Some(VmState::Stopped | VmState::Terminating)) && !node.is_ready;

@@ -17,6 +17,8 @@ use crate::{site::ClusterView, vms::Want, workload::task::Progress};
 
 /// The longest that the work on a node may take. An upgrade of a control plane node takes a few minutes.
 const APPLY_WITHIN: SignedDuration = SignedDuration::from_mins(20);
+/// A member whose update has not begun by then asks the gate again, since another may have failed meanwhile.
+const TURN_LASTS: SignedDuration = SignedDuration::from_secs(30);
 
 const RENEW_BEFORE: SignedDuration = SignedDuration::from_hours(90 * 24);
 
@@ -160,7 +162,7 @@ pub fn advance(seen: &Observed, record: &MachineRecord, update: &Update, cluster
     };
     match update.step {
         Step::Terminate => retire::terminate(seen, cluster, kind),
-        Step::Apply => Break(apply(seen, record, update)),
+        Step::Apply => Break(apply(seen, record, update, cluster)),
         _ if is_called_off() => store(None),
         Step::Reboot => Break(super::repair::reboot(seen, record, update)),
         _ => {
@@ -188,7 +190,7 @@ pub fn advance(seen: &Observed, record: &MachineRecord, update: &Update, cluster
     }
 }
 
-fn apply(seen: &Observed, record: &MachineRecord, update: &Update) -> Plan {
+fn apply(seen: &Observed, record: &MachineRecord, update: &Update, cluster: &ClusterView) -> Plan {
     let working = |verdict| Plan::from(Report::during(Phase::Updating, Kind::Update, Step::Apply, verdict));
     let end = |record: MachineRecord| Plan::from(Action::EndTask(task_name(seen.machine, update), Box::new(record)));
     let succeed = || end(MachineRecord { applied: update.to.clone(), update: None, ..record.clone() });
@@ -220,17 +222,21 @@ fn apply(seen: &Observed, record: &MachineRecord, update: &Update) -> Plan {
             format!("waiting for Node {} to be Ready at {}", node.name(), update.to.version)
         }
         Some(Finding::Task(Progress::Running(what)) | Finding::Unavailable(what)) => what.clone(),
+        Some(Finding::Held) => cluster.etcd.obstacle().message,
         Some(Finding::Drain(_)) | None => "starting the update on the Node".into(),
     };
     // The result is looked at before the clock, so that a success is never missed for being seen late.
-    if look.is_some_and(|look| !matches!(look.finding, Finding::Unavailable(_)))
+    if look.is_some_and(|look| matches!(look.finding, Finding::Task(_)) && seen.now > look.since + APPLY_WITHIN / 3)
         && seen.now > update.since + APPLY_WITHIN
     {
         return fail(&format!("it took over {APPLY_WITHIN:#}, {what}"));
     }
     let plan = Plan { vm: (!node.is_ready).then_some(watch), ..working(Verdict::working("Updating", what)) };
+    let may_start = !seen.machine.is_control_plane()
+        || seen.now < update.since + TURN_LASTS
+        || cluster.etcd.may_go == seen.machine.metadata.name;
     match look {
         Some(look) if !look.again.is_due(seen.now) => plan.again_at(Some(look.again.until)),
-        _ => plan.after(Action::Apply(node.clone(), Box::new(update.clone()))),
+        _ => plan.after(Action::Apply { node: node.clone(), update: Box::new(update.clone()), may_start }),
     }
 }

@@ -103,7 +103,9 @@ impl World {
         let since: Timestamp = text(&node["status"]["conditions"][0]["lastTransitionTime"]).parse().unwrap();
         let ready = machine.status.as_ref().and_then(|status| find_condition(&status.conditions, READY));
         let min_ready = self.asked(pool_of(machine).unwrap())[0].pool.min_ready.0 + SignedDuration::from_secs(5);
-        (now() < since + NEWS || machine.phase() == Some(drover_api::Phase::Updating))
+        (now() < since + NEWS
+            || machine.state() == Some(State::Pending)
+            || machine.phase() == Some(drover_api::Phase::Updating))
             && ready.is_none_or(|ready| ready.status != Truth::True || now() < ready.last_transition_time.0 + min_ready)
     }
 
@@ -170,6 +172,12 @@ impl World {
             return;
         }
         self.intent.losses.extend(self.is_late.then(now));
+        // A pool that does not roll has no budget for the new VM that was asked of one Machine.
+        if before.pending_repair() == Some(drover_api::RepairAction::Recreate)
+            && (pool.0 != DEPLOYMENTS || asked.iter().any(|asked| asked.rollout.paused))
+        {
+            return;
+        }
         let floor = |asked: &Asked| {
             asked
                 .replicas()
@@ -194,6 +202,7 @@ impl World {
         let (host, wanted) = (&self.cloud.hosts[host_name(machine.vm_id().unwrap())], &asked.pool.template.spec);
         let has_failed = |set: &Value| text(&set["metadata"]["annotations"][keys::RECORD]).contains("failure");
         machine.pending_repair().is_some()
+            || machine.record().is_some_and(|record| record.applied.version != wanted.version)
             || host.version != wanted.version
             || host.launch.request.vm.image != wanted.vm.image
             || asked

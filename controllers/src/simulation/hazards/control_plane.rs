@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
-use drover_api::{Machine, SignedDuration};
+use drover_api::{Machine, SignedDuration, Step};
 use drover_provider::VmState;
 use serde_json::json;
 
 use super::assert_says;
 use crate::simulation::{
     World,
+    cloud::host_name,
     cloud::{Ailment, BAD},
     minutes,
+    network::Side,
     outside::{now, skip},
+    server::name,
     user::{DEPLOYMENTS, image, template},
 };
 
@@ -123,4 +126,22 @@ fn ageing_control_plane_certificates_are_shown_and_renewed_one_machine_at_a_time
     world.until(|world| world.unsettled().is_some());
     assert_eq!(world.values(|world| world.cloud.hosts.values().filter(|host| !host.is_up()).count()), [0, 1]);
     assert_eq!((days_left(&world), world.cloud.hosts.len()), (vec![364; 3], 3));
+}
+
+#[test]
+fn an_update_that_starts_late_asks_the_gate_again() {
+    let mut world = World::settled(3, 0, json!({}));
+    world.edit(DEPLOYMENTS, "cp", template(json!({"version": "v1.34.4"})));
+    let is_applying =
+        |machine: &Machine| machine.record().unwrap().updating().is_some_and(|update| update.step == Step::Apply);
+    world.until(|world| world.machines("cp").iter().any(is_applying));
+    world.refusal = Some((Side::Workload, "pods", 500));
+    let other = world.machines("cp").into_iter().find(|machine| !is_applying(machine)).unwrap();
+    world.harm(host_name(other.vm_id().unwrap()), Ailment::Hung);
+    world.run_for(minutes(2));
+    world.refusal = None;
+    world.run_for(minutes(1));
+    assert!(world.workload.all("pods").all(|pod| !name(pod).starts_with("drover-update")));
+    world.settle();
+    world.judge_rest();
 }
