@@ -101,7 +101,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     if !may_be_learning && seats.iter().all(|seat| matches!(seat.intent, Intent::Stay | Intent::Disrupted)) {
         publish(&cx, &site, Clearance::default());
         site.etcd.lock().removed.clear();
-        return follow_version(&site, workload.as_deref(), &machines).await.map(|()| Next::default());
+        return follow_version(&cx, &site, workload.as_deref(), &machines).await.map(|()| Next::default());
     }
 
     let surveyed = match &workload {
@@ -203,12 +203,21 @@ fn publish(cx: &Context, site: &Site, clearance: Clearance) {
     }
 }
 
-async fn follow_version(site: &Site, workload: Option<&Workload>, machines: &[Arc<Machine>]) -> Result<()> {
+async fn follow_version(
+    cx: &Context,
+    site: &Site,
+    workload: Option<&Workload>,
+    machines: &[Arc<Machine>],
+) -> Result<()> {
     let oldest = machines.iter().filter_map(|machine| Some(machine.record()?.applied.version)).min();
     let known = site.etcd.lock().proxy_version;
     if let (Some(workload), Some(oldest)) = (workload, oldest.filter(|oldest| Some(*oldest) != known)) {
         settings::upgrade_proxy(&workload.client, oldest).await?;
         site.etcd.lock().proxy_version = Some(oldest);
+        // A link learns the version when it is made, and an upgrade on new VMs changes that of no Node.
+        if workload.version < oldest {
+            site.reconnect(cx);
+        }
     }
     Ok(())
 }

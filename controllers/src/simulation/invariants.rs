@@ -285,8 +285,8 @@ impl World {
         let writes = self.writes;
         self.run_for(minutes(16));
         assert_eq!(self.writes, writes, "never settles: it writes at rest");
-self.crash();
-self.run_for(minutes(1));
-assert_eq!(self.writes, writes, "never settles: it writes after a restart");
+        self.crash();
+        self.run_for(minutes(1));
+        assert_eq!(self.writes, writes, "never settles: it writes after a restart");
     }
 }
