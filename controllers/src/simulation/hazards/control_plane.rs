@@ -145,3 +145,14 @@ fn an_update_that_starts_late_asks_the_gate_again() {
     world.settle();
     world.judge_rest();
 }
+
+#[test]
+fn an_upgrade_on_a_new_vm_shows_in_the_version_although_the_removal_was_not_answered() {
+    let mut world = World::settled(1, 0, json!({}));
+    world.edit(DEPLOYMENTS, "cp", template(json!({"version": "v1.34.4", "updatePolicy": "Recreate"})));
+    world.until(|world| world.machines("cp").iter().any(|machine| machine.deletion_step() == Some(Step::LeaveEtcd)));
+    world.etcd.members.remove(0);
+    world.follow_quorum();
+    world.settle();
+    assert_eq!(world.management.get("clusters", "demo").unwrap()["status"]["version"], "v1.34.4");
+}
