@@ -4,7 +4,7 @@ use std::{io::IsTerminal, os::unix::process::CommandExt, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use drover_controllers::Candidate;
-use drover_embedded::process::Identity;
+use drover_embedded::Identity;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 

@@ -5,6 +5,7 @@
 
 pub mod fetch;
 pub mod files;
+mod identity;
 mod pki;
 pub mod plane;
 pub mod process;
@@ -12,6 +13,7 @@ pub mod process;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+pub use identity::Identity;
 
 /// Where drover keeps state: `$DROVER_HOME`, or else `~/.drover`.
 pub fn home() -> Result<PathBuf> {

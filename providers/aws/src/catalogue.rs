@@ -4,7 +4,7 @@ use aws_sdk_ec2::types::{ArchitectureType, Filter, InstanceType};
 use drover_api::{ErrorCode, Image};
 use drover_provider::{Architecture, Error, Offer, Result, Size};
 
-use crate::{Scope, network::filter};
+use crate::{Scope, tagging::filter};
 
 const DEFAULT_TYPE: &str = "m6i.large";
 

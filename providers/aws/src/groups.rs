@@ -11,7 +11,8 @@ use drover_provider::{
 use crate::{
     CLUSTER_TAG, Scope,
     error::tolerating,
-    network::{Network, filter, tagged, tags},
+    network::Network,
+    tagging::{filter, tagged, tags},
 };
 
 /// Marks the rules that drover keeps. Others, such as those of the cloud's controller manager, are left alone.

@@ -10,7 +10,7 @@ use drover_provider::{Error, Result, TagChange, Vm, VmState};
 use crate::{
     CLUSTER_TAG, LAUNCH_TAG, Scope,
     error::tolerating,
-    network::{filter, tags},
+    tagging::{filter, tags},
 };
 
 const MOST_FILTER_VALUES: usize = 190;

@@ -17,7 +17,7 @@ use crate::{
     LAUNCH_TAG, Scope,
     error::tolerating,
     groups::Purpose,
-    network::{filter, tagged, tags},
+    tagging::{filter, tagged, tags},
 };
 
 const MOST_USER_DATA: usize = 16 * 1024;

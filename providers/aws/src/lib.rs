@@ -11,6 +11,7 @@ mod groups;
 mod instances;
 mod launch;
 mod network;
+mod tagging;
 
 use account::Account;
 pub use account::Aws;
@@ -106,7 +107,7 @@ impl Provider for Account {
     }
 
     async fn list(&self, cluster: &ClusterRef, launch: Option<&str>) -> Result<Vec<Vm>> {
-        self.scope(cluster)?.list(launch.map(|id| network::filter(&format!("tag:{LAUNCH_TAG}"), [id]))).await
+        self.scope(cluster)?.list(launch.map(|id| tagging::filter(&format!("tag:{LAUNCH_TAG}"), [id]))).await
     }
 
     async fn retag(&self, cluster: &ClusterRef, ids: &[String], change: &TagChange) -> Result<()> {

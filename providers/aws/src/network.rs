@@ -2,28 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use aws_sdk_ec2::types::{Filter, ResourceType, Tag, TagSpecification};
 use drover_provider::{Error, Result};
 
-use crate::Scope;
+use crate::{Scope, tagging::filter};
 
 #[derive(Clone)]
 pub struct Network {
     pub vpc: String,
     /// By zone.
     pub subnets: BTreeMap<String, Vec<String>>,
-}
-
-pub fn filter(name: &str, values: impl IntoIterator<Item = impl Into<String>>) -> Filter {
-    Filter::builder().name(name).set_values(Some(values.into_iter().map(Into::into).collect())).build()
-}
-
-pub fn tags(pairs: impl IntoIterator<Item = (String, String)>) -> Vec<Tag> {
-    pairs.into_iter().map(|(key, value)| Tag::builder().key(key).value(value).build()).collect()
-}
-
-pub fn tagged(kind: ResourceType, tags: Vec<Tag>) -> TagSpecification {
-    TagSpecification::builder().resource_type(kind).set_tags(Some(tags)).build()
 }
 
 impl Scope<'_> {

@@ -60,7 +60,7 @@ impl Local {
         if self.is_running().await {
             let answer = self.remote.http.post("http://local/stop").send().await?;
             anyhow::ensure!(answer.status().is_success(), "cannot stop the local nodes: {}", answer.text().await?);
-            let host: drover_embedded::process::Identity = answer.json().await?;
+            let host: drover_embedded::Identity = answer.json().await?;
             anyhow::ensure!(
                 host.ends_within(Duration::from_secs(10)).await,
                 "the local host (process {}) does not stop",

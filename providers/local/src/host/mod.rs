@@ -21,7 +21,7 @@ use anyhow::Context;
 use async_trait::async_trait;
 use axum::{Json, http::StatusCode, routing::post};
 use drover_api::{Image, SignedDuration};
-use drover_embedded::process::Identity;
+use drover_embedded::Identity;
 use drover_provider::{
     ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Provider, Result, TagChange, Vm, VmState,
 };

@@ -10,10 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use drover_api::Role;
-use drover_embedded::{
-    files,
-    process::{self, Identity},
-};
+use drover_embedded::{Identity, files, process};
 use drover_provider::{Vm, VmState};
 use ipnet::Ipv4Net;
 use rustix::{
