@@ -18,9 +18,6 @@ use crate::{
     terminal::{self, Progress, count},
 };
 
-/// On a Secret that `create cluster` made up for a Cluster, and that goes with it.
-pub const MADE_FOR: &str = "cluster.drover.dev/made-for";
-
 pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOptions) -> Result<()> {
     let management = Management::connect(target).await?;
     let Family { cluster, machines, .. } = Family::load(&management, &name).await?;
@@ -89,7 +86,7 @@ pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOp
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     if cluster.spec.provider == (ProviderChoice::Sim {}) {
-        let made_up = ListParams::default().labels(&format!("{MADE_FOR}={name}"));
+        let made_up = ListParams::default().labels(&format!("{}={name}", drover_api::keys::MADE_FOR_LABEL));
         management.api::<Secret>().delete_collection(&DeleteParams::default(), &made_up).await.map_err(plain)?;
     }
     progress.done(&format!("Cluster {name} is gone"));

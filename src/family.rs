@@ -1,18 +1,10 @@
 //! A Cluster and the objects that belong to it.
 
 use anyhow::Result;
-use drover_api::{Cluster, Condition, Machine, MachineDeployment, MachineSet, Page, Verdict};
-use kube::{
-    Api, Resource,
-    api::ListParams,
-    core::{ObjectMeta, Request},
-};
-use serde::de::DeserializeOwned;
+use drover_api::{Cluster, Condition, Machine, MachineDeployment, MachineSet, Verdict, list};
+use kube::core::ObjectMeta;
 
-use crate::{
-    management::{Management, Namespaced, plain},
-    manifest::title,
-};
+use crate::management::{Management, Namespaced, list_all};
 
 pub struct Family {
     pub cluster: Cluster,
@@ -40,32 +32,9 @@ pub async fn members<K: Namespaced>(management: &Management, cluster: &str) -> R
         }
         found.push(object);
     };
-    let own = ListParams::default().fields(&format!("spec.clusterName={cluster}"));
-    list_all(&management.api(), if K::kind(&()) == "Machine" { Page::cached(own) } else { own }, keep).await?;
+    let own = list::of_cluster(cluster);
+    list_all(&management.api(), if K::kind(&()) == "Machine" { list::cached(own) } else { own }, keep).await?;
     Ok(found)
-}
-
-/// Hands over each object, a page at a time, so that a large list is never held whole.
-pub async fn list_all<K: Resource + Clone + DeserializeOwned>(
-    api: &Api<K>,
-    filter: ListParams,
-    mut each: impl FnMut(K),
-) -> Result<()> {
-    let (client, mut next) = (api.clone().into_client(), Some(filter.limit(1000)));
-    while let Some(params) = next {
-        let text = client.request_text(Request::new(api.resource_url()).list(&params)?).await.map_err(plain)?;
-        let page: Page = serde_json::from_str(&text)?;
-        for item in &page.items {
-            match serde_json::from_str(item.get()) {
-                Ok(object) => each(object),
-                Err(error) => {
-                    eprintln!("warning: {} cannot be read: {error}", title(&serde_json::from_str(item.get())?))
-                }
-            }
-        }
-        next = page.next(params);
-    }
-    Ok(())
 }
 
 /// What the manager says of an object, if it has seen the object's latest spec.

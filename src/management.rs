@@ -3,7 +3,7 @@
 use std::{fmt::Debug, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
-use drover_api::API_VERSION;
+use drover_api::{API_VERSION, list};
 use drover_embedded::plane::Plane;
 use kube::{
     Api, Client, Config, Resource,
@@ -14,7 +14,7 @@ use kube::{
 
 use serde::de::DeserializeOwned;
 
-use crate::cli::Target;
+use crate::{cli::Target, manifest::title};
 
 pub struct Management {
     pub client: Client,
@@ -138,6 +138,24 @@ pub trait Namespaced:
 impl<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug> Namespaced
     for K
 {
+}
+
+/// Hands over each object that can be read.
+pub async fn list_all<K: Resource + Clone + DeserializeOwned>(
+    api: &Api<K>,
+    filter: ListParams,
+    mut each: impl FnMut(K),
+) -> Result<()> {
+    let client = api.clone().into_client();
+    let fetch = async |request| client.request_text(request).await.map_err(plain);
+    let visit = |item: &str| {
+        match serde_json::from_str(item) {
+            Ok(object) => each(object),
+            Err(error) => eprintln!("warning: {} cannot be read: {error}", title(&serde_json::from_str(item)?)),
+        }
+        Ok(())
+    };
+    list::each(api.resource_url(), filter, fetch, visit).await.map(drop)
 }
 
 /// A file that does not exist counts as empty, as it does for kubectl.

@@ -58,7 +58,7 @@ async fn relist(management: &Management, name: &str, prune: Option<&RelistStatus
     let cluster: Cluster = management.named(name).await?;
     ensure!(!cluster.is_paused(), "Cluster {name} is paused; unset spec.paused and its annotation first");
     let listed = cluster.status.as_ref().and_then(|status| status.relist.clone()).unwrap_or_default();
-    ensure!(prune.is_none_or(|confirmed| confirmed.has_same_strays(&listed)), "{}", changed(name));
+    ensure!(prune.is_none_or(|confirmed| confirmed.digest == listed.digest), "{}", changed(name));
     let request = cluster.spec.relist.requests.max(cluster.record().relisted) + 1;
     let patch = json!({"spec": {"relist": {"requests": request, "pruneRequest": prune.map(|_| request)}}});
     let params = patch_as(field_manager());

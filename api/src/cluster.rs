@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Addon, ApiServer, AwsCluster, CloudProvider, Condition, Credentials, GceCluster, Mirror, PodNetwork, Relist,
-    RelistStatus, Version, is_default, keys, names,
+    RelistStatus, Verdict, Version, is_default, keys, names,
 };
 
 /// Where a Kubernetes cluster's machines run, and how it is reached.
@@ -191,6 +191,10 @@ impl Cluster {
     /// It has been deleted, and nothing protects it.
     pub fn is_going(&self) -> bool {
         self.metadata.deletion_timestamp.is_some() && !self.is_protected()
+    }
+
+    pub fn verdict(&self) -> Option<Verdict> {
+        Verdict::read(&self.status.as_ref()?.conditions)
     }
 
     /// The Secret that holds the administrator's kubeconfig.

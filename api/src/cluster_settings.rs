@@ -130,13 +130,10 @@ pub struct RelistStatus {
     /// The provider ids of the first 20.
     #[serde(skip_serializing_if = "is_default")]
     pub strays: Vec<String>,
+    /// A digest of all their ids. A prune ends them only if it finds the same.
+    #[serde(skip_serializing_if = "is_default")]
+    pub digest: Option<String>,
     /// Why the last relist failed.
     #[serde(skip_serializing_if = "is_default")]
     pub error: Option<String>,
-}
-
-impl RelistStatus {
-    pub fn has_same_strays(&self, other: &Self) -> bool {
-        (self.stray_count, &self.strays) == (other.stray_count, &other.strays)
-    }
 }

@@ -9,6 +9,8 @@ pub const SET_LABEL: &str = "cluster.drover.dev/set-name";
 pub const CLUSTER_ID_LABEL: &str = "cluster.drover.dev/cluster-id";
 /// On the Secrets that hold launches, which are the only ones that the manager watches.
 pub const LAUNCH_LABEL: &str = "cluster.drover.dev/launch";
+/// On a Secret that `create cluster` made up for a Cluster, and that goes with it.
+pub const MADE_FOR_LABEL: &str = "cluster.drover.dev/made-for";
 
 /// Picks a Machine for the next scale-down.
 pub const DELETE_MACHINE: &str = "cluster.drover.dev/delete-machine";
@@ -23,6 +25,10 @@ pub const MANAGED: &str = "cluster.drover.dev/managed";
 /// Who made the change that a pool passed on to this Machine.
 pub const REQUESTED_BY: &str = "cluster.drover.dev/requested-by";
 
+/// On a launch: the cloud's answer. It is an annotation because a Secret's data cannot change once frozen.
+pub const LAUNCHED: &str = "cluster.drover.dev/launched";
+/// On a launch that was sent after it had been deleted.
+pub const RESENT: &str = "cluster.drover.dev/resent";
 /// A MachineSet's number among its deployment's revisions, and that of the revision that made or updated a Machine.
 pub const REVISION: &str = "cluster.drover.dev/revision";
 /// On a MachineSet: the image ids that its image's name has been pinned to, by architecture.

@@ -7,6 +7,7 @@
 //!
 //! Nothing here does I/O. Doc comments on the kinds' fields are the text of `kubectl explain`.
 
+mod cel;
 mod change;
 mod cloud;
 mod cluster;
@@ -18,10 +19,10 @@ mod event;
 mod fingerprint;
 pub mod keys;
 mod kubeadm;
+pub mod list;
 mod machine;
 mod machine_status;
 pub mod names;
-mod page;
 pub mod pki;
 mod pool;
 mod record;
@@ -44,7 +45,6 @@ pub use k8s_openapi::jiff::{SignedDuration, Timestamp};
 pub use kubeadm::*;
 pub use machine::*;
 pub use machine_status::*;
-pub use page::*;
 pub use pool::*;
 pub use record::*;
 pub use repair::*;
@@ -53,7 +53,6 @@ pub use rollout::*;
 pub use version::*;
 
 pub const GROUP: &str = "cluster.drover.dev";
-const VERSION: &str = "v1alpha1";
 pub const API_VERSION: &str = "cluster.drover.dev/v1alpha1";
 
 /// Defaults are never stored, so that a default added later changes no object.
@@ -68,7 +67,8 @@ pub fn to_json<T: serde::Serialize>(value: &T) -> serde_json::Value {
 
 /// One of drover's kinds, for those who treat them alike.
 pub fn resource(kind: &str) -> kube::core::ApiResource {
-    kube::core::ApiResource::from_gvk(&kube::core::GroupVersionKind::gvk(GROUP, VERSION, kind))
+    let version = <Cluster as kube::Resource>::version(&());
+    kube::core::ApiResource::from_gvk(&kube::core::GroupVersionKind::gvk(GROUP, &version, kind))
 }
 
 pub fn patch_as(field_manager: impl Into<String>) -> kube::core::params::PatchParams {

@@ -532,6 +532,9 @@ spec:
               relist:
                 description: What the last relist found.
                 properties:
+                  digest:
+                    description: A digest of all their ids. A prune ends them only if it finds the same.
+                    type: string
                   error:
                     description: Why the last relist failed.
                     type: string

@@ -12,10 +12,10 @@ use crate::{
     group,
     launch::Launch,
     pool,
-    runtime::{Key, Queue, Store},
+    runtime::{Key, Queue, Shared, Store},
     site::Site,
     telemetry::Events,
-    workload::Sessions,
+    workload::Session,
 };
 
 pub struct Context {
@@ -29,7 +29,10 @@ pub struct Context {
     pub queues: Queues,
     pub events: Events,
     pub sites: Mutex<HashMap<Key, Arc<Site>>>,
-    pub sessions: Sessions,
+    /// By a digest of the kubeconfig.
+    pub sessions: Shared<String, Session>,
+    /// Who may change a Secret that clusters borrow.
+    pub secret_turns: Shared<Key, tokio::sync::Mutex<()>>,
     /// By the pool's uid.
     pub pools: Mutex<HashMap<String, Arc<Mutex<pool::Memory>>>>,
 }
@@ -60,7 +63,8 @@ impl Context {
             queues: Queues { cluster, deployment, set, machine, launch, vms, relist, control_plane, capacity },
             events: Events::start(client.clone()),
             sites: Mutex::default(),
-            sessions: Mutex::default(),
+            sessions: Shared::new(),
+            secret_turns: Shared::new(),
             pools: Mutex::default(),
             client,
             connector,

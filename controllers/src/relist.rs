@@ -1,27 +1,20 @@
 //! Refreshes what the provider offers, and compares its VMs with the Machines.
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashSet, sync::Arc};
 
 use drover_api::{
-    Cluster, ErrorCode, Machine, RelistBehavior, RelistStatus, SignedDuration, Span, Timestamp, keys, names,
+    Cluster, ErrorCode, Machine, RelistBehavior, RelistStatus, SignedDuration, Span, Timestamp, keys, list, names,
 };
 use drover_provider::{Vm, VmState};
-use kube::{
-    Api,
-    api::{ApiResource, DynamicObject, ListParams},
-};
+use kube::api::ListParams;
 
 use crate::{
     context::Context,
-    group,
+    launch,
     runtime::{self, Backoff, Key, Next, Pace, Result, api, cloud, outside},
     site::{Cloud, Site},
     vms::{self, Want},
     wiring,
-    workload::Node,
 };
 
 /// A younger VM may belong to a manager that is in the middle of a move.
@@ -116,10 +109,12 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
 }
 
 fn report<'a>(strays: impl Iterator<Item = &'a Vm>) -> RelistStatus {
-    let ids = BTreeSet::from_iter(strays.map(|vm| &vm.provider_id));
+    let mut ids = Vec::from_iter(strays.map(|vm| vm.provider_id.as_str()));
+    ids.sort_unstable();
     RelistStatus {
         stray_count: ids.len() as u32,
-        strays: ids.into_iter().take(MOST_NAMED).cloned().collect(),
+        digest: (!ids.is_empty()).then(|| names::digest(&ids, 16)),
+        strays: ids.into_iter().take(MOST_NAMED).map(String::from).collect(),
         ..Default::default()
     }
 }
@@ -133,15 +128,7 @@ async fn relist(
 ) -> Result<RelistStatus> {
     let Cloud { provider, cluster: reference } = Cloud::of(cx, cluster, site).await?;
     site.cluster.lock().refresh();
-    let sets = cx.sets.all_in(&group::cluster(&site.key));
-    let in_use = sets.iter().filter(|set| set.spec.pool.replicas > Some(0)).map(|set| &set.spec.pool.template.spec.vm);
-    let mut offers = crate::launch::Offers::new();
-    for (vm_type, image) in in_use.map(|vm| (vm.types.first().cloned(), vm.image.clone())).collect::<BTreeSet<_>>() {
-        // A name that no longer finds an image is the next launch's to report.
-        let offer = cloud("offer", provider.offer(&reference, vm_type.as_deref(), image.as_ref())).await;
-        offers.extend(offer.ok().map(|offer| ((vm_type, image), offer)));
-    }
-    *site.offers.lock() = offers;
+    launch::refresh_offers(cx, cluster, site).await;
 
     let mut suspects = cloud("list", provider.list(&reference, None)).await?;
     suspects.retain(|vm| {
@@ -152,7 +139,7 @@ async fn relist(
     }
     let (owners, now) = (read_owners(cx, site).await?, runtime::now());
     let left = |prune| report(suspects.iter().filter(|vm| judge(vm, &owners, prune, now) == Fate::Report));
-    let prune = confirmed.is_some_and(|confirmed| confirmed.has_same_strays(&left(false)));
+    let prune = confirmed.is_some_and(|confirmed| confirmed.digest == left(false).digest);
     for vm in suspects.iter().filter(|vm| judge(vm, &owners, prune, now) == Fate::End) {
         tracing::warn!(vm = vm.provider_id, "ending a VM that has no Machine");
         vms::ask(cx, site, &vm.provider_id, Want::Terminate, vm.launched_at);
@@ -164,40 +151,45 @@ async fn relist(
 async fn read_owners(cx: &Context, site: &Site) -> Result<Owners> {
     let launches =
         api(cx.secrets(site.key.namespace()).list_metadata(&ListParams::default().labels(keys::LAUNCH_LABEL))).await?;
+    let launches = launches.iter().filter_map(|launch| keys::label(&launch.metadata, keys::LAUNCH_LABEL));
+    let mut owners = Owners { launches: launches.map(String::from).collect(), ..Owners::default() };
     // Untyped, so that a Machine that cannot be decoded still keeps its VM.
-    let machines = Api::<DynamicObject>::namespaced_with(
-        cx.client.clone(),
-        site.key.namespace(),
-        &ApiResource::erase::<Machine>(&()),
-    );
-    let machines =
-        api(machines.list(&ListParams::default().fields(&format!("spec.clusterName={}", site.key.name())))).await?;
-    let nodes = match site.link().workload() {
-        Some(workload) => Some(api(Api::<Node>::all(workload.client.clone()).list(&ListParams::default())).await?),
-        None => None,
+    let keep = |item: &str| {
+        let machine: serde_json::Value = runtime::parse(item)?;
+        owners.machines.extend(machine["spec"]["providerID"].as_str().and_then(names::vm_identity));
+        Ok(())
     };
-    Ok(Owners {
-        launches: launches
-            .iter()
-            .filter_map(|launch| keys::label(&launch.metadata, keys::LAUNCH_LABEL))
-            .map(String::from)
-            .collect(),
-        machines: machines
-            .iter()
-            .filter_map(|machine| names::vm_identity(machine.data["spec"]["providerID"].as_str()?))
-            .collect(),
-        nodes: nodes.map(|nodes| nodes.into_iter().filter_map(|node| node.identity).collect()),
-    })
+    let own = list::of_cluster(site.key.name());
+    runtime::list_live::<Machine>(&cx.client, Some(site.key.namespace()), own, keep).await?;
+    if let Some(workload) = site.link().workload() {
+        owners.nodes = Some(workload.live_nodes().await?.into_iter().map(|(identity, _)| identity).collect());
+    }
+    Ok(owners)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn vm(id: &str) -> Vm {
+        let vm = serde_json::json!({"providerID": id, "state": "Running", "launch": "l", "type": "", "imageID": "", "launchedAt": Timestamp::UNIX_EPOCH, "tags": {}});
+        serde_json::from_value(vm).unwrap()
+    }
+
+    #[test]
+    fn a_stray_that_takes_the_place_of_an_unnamed_one_was_not_confirmed() {
+        let with = |last: &str| {
+            let named = (0..MOST_NAMED).map(|index| vm(&format!("sim://{index}")));
+            report(Vec::from_iter(named.chain([vm(last)])).iter())
+        };
+        let (confirmed, found) = (with("sim://y"), with("sim://z"));
+        assert_eq!((confirmed.stray_count, &confirmed.strays), (found.stray_count, &found.strays));
+        assert_ne!(confirmed.digest, found.digest);
+    }
+
     #[test]
     fn only_an_old_vm_that_is_known_to_be_nobodys_is_ended() {
-        let vm = serde_json::json!({"providerID": "sim://a", "state": "Running", "launch": "l", "type": "", "imageID": "", "launchedAt": Timestamp::UNIX_EPOCH, "tags": {}});
-        let (vm, it) = (serde_json::from_value(vm).unwrap(), || HashSet::from(["sim://a".to_owned()]));
+        let (vm, it) = (vm("sim://a"), || HashSet::from(["sim://a".to_owned()]));
         let nobody = || Owners { nodes: Some(HashSet::new()), ..Owners::default() };
         let cases = [
             (nobody(), 61, false, Fate::End),

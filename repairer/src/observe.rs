@@ -1,17 +1,14 @@
 //! Reads the objects, and keeps only what the plan needs: of the Machines that are well, just their number.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    fmt::Debug,
-};
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, ensure};
 use drover_api::{
-    Cluster, Fingerprint, Machine, MachineDeployment, MachineSet, Page, PoolSpec, READY, SignedDuration, Timestamp,
-    Truth, find_condition, keys,
+    Cluster, Fingerprint, Machine, MachineDeployment, MachineSet, PoolSpec, READY, SignedDuration, Timestamp, Truth,
+    find_condition, keys, list,
 };
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::ObjectReference};
-use kube::{Api, Client, Resource, ResourceExt, api::ListParams, core::NamespaceResourceScope};
+use kube::{Api, Client, Resource, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
 
 use crate::{Options, Policy, plan};
@@ -34,25 +31,20 @@ pub struct Pool {
 
 async fn each<K>(client: &Client, options: &Options, field: &str, mut visit: impl FnMut(K)) -> Result<()>
 where
-    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug,
+    K: Resource<DynamicType = ()> + DeserializeOwned,
 {
-    let api = options
-        .namespace
-        .as_ref()
-        .map_or_else(|| Api::all(client.clone()), |namespace| Api::namespaced(client.clone(), namespace));
     let field_selector = options.cluster.as_ref().map(|name| format!("{field}={name}"));
-    let first = ListParams { field_selector, ..ListParams::default().limit(1000) };
+    let filter = ListParams { field_selector, ..ListParams::default() };
     // Each request for a repair names the version of the Machine that was read, so an old one asks nothing.
-    let mut next = Some(if K::kind(&()) == "Machine" { Page::cached(first) } else { first });
-    while let Some(params) = next {
-        let request = kube::core::Request::new(Api::<K>::resource_url(&api)).list(&params)?;
-        let text = client.request_text(request).await.with_context(|| format!("cannot list the {}s", K::kind(&())))?;
-        let page: Page = serde_json::from_str(&text)?;
-        // One that cannot be read is the manager's to report, and is not repaired.
-        page.items.iter().filter_map(|item| serde_json::from_str(item.get()).ok()).for_each(&mut visit);
-        next = page.next(params);
-    }
-    Ok(())
+    let filter = if K::kind(&()) == "Machine" { list::cached(filter) } else { filter };
+    // One that cannot be read is the manager's to report, and is not repaired.
+    let visit = |item: &str| {
+        serde_json::from_str(item).into_iter().for_each(&mut visit);
+        Ok(())
+    };
+    let url = K::url_path(&(), options.namespace.as_deref());
+    let listed = list::each(&url, filter, |request| client.request_text(request), visit).await;
+    listed.map(drop).with_context(|| format!("cannot list the {}s", K::kind(&())))
 }
 
 async fn has_manager(client: &Client, scope: Option<&str>, now: Timestamp) -> Result<bool> {

@@ -9,7 +9,7 @@ use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
 use kube::{Api, api::ListParams};
 use serde::Serialize;
 
-use crate::{family::list_all, management::Management};
+use crate::management::{Management, list_all};
 
 /// Up to this many Nodes, a list for each is cheaper than one of the whole cluster.
 const FEW: usize = 8;

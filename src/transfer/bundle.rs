@@ -1,9 +1,9 @@
 //! A Cluster with all that it needs, as untyped objects, so that a copy drops no field.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use drover_api::{API_VERSION, Cluster, Credentials, Machine, keys, names, to_json};
+use drover_api::{API_VERSION, Cluster, Credentials, Machine, keys, list, names, to_json};
 use kube::{
     ResourceExt,
     api::{DynamicObject, ListParams},
@@ -13,10 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::place::Place;
-use crate::{
-    family::list_all,
-    management::{Management, plain},
-};
+use crate::management::{Management, list_all, plain};
 
 /// Owners come before what they own.
 pub const MEMBERS: [&str; 3] = ["MachineDeployment", "MachineSet", "Machine"];
@@ -65,7 +62,7 @@ impl Bundle {
                     (Some(TypeMeta { api_version: API_VERSION.into(), kind: kind.into() }), None);
                 members.push(object);
             };
-            list_all(&place.api(kind), ListParams::default().fields(&format!("spec.clusterName={name}")), keep).await?;
+            list_all(&place.api(kind), list::of_cluster(name), keep).await?;
         }
         members.reverse();
         let (cluster, mut belongings) = (place.api("Cluster").get(name).await.map_err(plain)?, Vec::new());
@@ -116,9 +113,10 @@ impl Bundle {
 
     /// An object that the other lacks, or has otherwise.
     pub fn surplus(&self, other: &Self) -> Option<String> {
-        let [ours, theirs] = [self, other]
-            .map(|bundle| BTreeMap::from_iter(bundle.objects().map(|object| (title(object), essence(object)))));
-        ours.keys().find(|title| ours.get(*title) != theirs.get(*title)).cloned()
+        let theirs = HashMap::<_, _>::from_iter(other.objects().map(|object| (title(object), object)));
+        let differs =
+            |ours: &&DynamicObject| theirs.get(&title(ours)).is_none_or(|theirs| essence(theirs) != essence(ours));
+        self.objects().find(differs).map(title)
     }
 }
 

@@ -65,52 +65,60 @@ pub async fn run(target: &Target, options: MoveOptions) -> Result<()> {
 async fn carry(cluster: Cluster, source: &Place<'_>, target: &Place<'_>, progress: &mut Progress) -> Result<()> {
     let name = &cluster.name_any();
     let namesake = target.namesake(&cluster).await?;
-    if stage(&cluster) != Some(keys::MOVED) {
-        ensure!(cluster.spec.provider != ProviderChoice::Local {}, "local nodes can be managed from this host only");
-        ensure!(stage(&cluster) != Some(ARRIVING), "it is only the copy from an unfinished move; move the original");
-        ensure!(
-            stage(&cluster).is_none_or(|stage| stage == MOVING),
-            "it is paused; remove its annotation {}",
-            keys::PAUSED
-        );
-        ensure!(namesake.as_ref().is_none_or(|other| stage(other) == Some(ARRIVING)), "the target manages it already");
-        let bundle = freeze(name, source, progress).await?;
-        progress.update("copying".into());
-        if namesake.is_some() {
-            let earlier = Bundle::read(target.0, name).await?;
-            // It is left from a move that was called off, and has never been resumed.
-            if earlier.busy().is_some() || earlier.surplus(&bundle).is_some() {
-                target.release(&earlier).await?;
-            }
-        }
-        target.unpack(&bundle, ARRIVING).await?;
-        progress.update("verifying".into());
-        let (original, copy) = tokio::try_join!(Bundle::read(source.0, name), Bundle::read(target.0, name))?;
-        if let Some(object) = original
-            .surplus(&copy)
-            .or(copy.surplus(&original))
-            .or(original.busy().or(copy.busy()).map(|_| format!("Cluster {name}")))
-        {
-            bail!("{object} is not the same in the target, so the Cluster stays paused in both");
-        }
-        let verdict = acknowledged(name, target).await?.context("no manager in the target has reported on it")?;
-        let answers = cluster
-            .status
-            .and_then(|status| Verdict::read(&status.conditions))
-            .is_some_and(|own| own.ready == Truth::True);
-        ensure!(verdict.ready == Truth::True || !answers, "the target's manager cannot reach its API server");
-        // From here on the target may act, so the source must never resume.
-        source.set_stage(name, Some(keys::MOVED)).await?;
-    } else {
+    let original = if stage(&cluster) == Some(keys::MOVED) {
         ensure!(namesake.is_some(), "it has been moved to another target; name that one");
-    }
+        Bundle::read(source.0, name).await?
+    } else {
+        hand_over(&cluster, namesake.as_ref(), source, target, progress).await?
+    };
     progress.update("resuming in the target".into());
     target.resume_pools(name).await?;
     if stage(&target.0.named(name).await?) == Some(ARRIVING) {
         target.set_stage(name, None).await?;
     }
     progress.update("releasing the source".into());
-    source.release(&Bundle::read(source.0, name).await?).await
+    source.release(&original).await
+}
+
+/// Copies and verifies the Cluster, and marks it as moved. Returns what is left in the source.
+async fn hand_over(
+    cluster: &Cluster,
+    namesake: Option<&Cluster>,
+    source: &Place<'_>,
+    target: &Place<'_>,
+    progress: &mut Progress,
+) -> Result<Bundle> {
+    let name = &cluster.name_any();
+    ensure!(cluster.spec.provider != ProviderChoice::Local {}, "local nodes can be managed from this host only");
+    ensure!(stage(cluster) != Some(ARRIVING), "it is only the copy from an unfinished move; move the original");
+    ensure!(stage(cluster).is_none_or(|stage| stage == MOVING), "it is paused; remove its annotation {}", keys::PAUSED);
+    ensure!(namesake.is_none_or(|other| stage(other) == Some(ARRIVING)), "the target manages it already");
+    let bundle = freeze(name, source, progress).await?;
+    progress.update("copying".into());
+    if namesake.is_some() {
+        let earlier = Bundle::read(target.0, name).await?;
+        // It is left from a move that was called off, and has never been resumed.
+        if earlier.busy().is_some() || earlier.surplus(&bundle).is_some() {
+            target.release(&earlier).await?;
+        }
+    }
+    target.unpack(&bundle, ARRIVING).await?;
+    drop(bundle);
+    progress.update("verifying".into());
+    let (original, copy) = tokio::try_join!(Bundle::read(source.0, name), Bundle::read(target.0, name))?;
+    if let Some(object) = original
+        .surplus(&copy)
+        .or(copy.surplus(&original))
+        .or(original.busy().or(copy.busy()).map(|_| format!("Cluster {name}")))
+    {
+        bail!("{object} is not the same in the target, so the Cluster stays paused in both");
+    }
+    let verdict = acknowledged(name, target).await?.context("no manager in the target has reported on it")?;
+    let answers = cluster.verdict().is_some_and(|own| own.ready == Truth::True);
+    ensure!(verdict.ready == Truth::True || !answers, "the target's manager cannot reach its API server");
+    // From here on the target may act, so the source must never resume.
+    source.set_stage(name, Some(keys::MOVED)).await?;
+    Ok(original)
 }
 
 /// Pauses a Cluster that is at rest. Steps that are under way are tied to uids, which a copy does not keep.
@@ -130,11 +138,10 @@ async fn freeze(name: &str, source: &Place<'_>, progress: &mut Progress) -> Resu
 async fn acknowledged(name: &str, place: &Place<'_>) -> Result<Option<Verdict>> {
     let began = Instant::now();
     loop {
-        let verdict = place.0.named::<Cluster>(name).await?.status.and_then(|status| Verdict::read(&status.conditions));
-        let verdict = verdict.filter(|verdict| verdict.reason == "Paused");
+        let verdict = place.0.named::<Cluster>(name).await?.verdict().filter(|verdict| verdict.reason == "Paused");
         if verdict.is_some() || began.elapsed() > ACKNOWLEDGE_WITHIN {
             return Ok(verdict);
         }
-        tokio::time::sleep(Duration::from_millis(30)).await;
+        tokio::time::sleep((began.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(200))).await;
     }
 }

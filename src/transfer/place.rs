@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use drover_api::{API_VERSION, Cluster, GROUP, keys, patch_as};
+use drover_api::{Cluster, GROUP, keys, list, patch_as};
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PostParams},
+    api::{ApiResource, DeleteParams, DynamicObject, Patch, PostParams},
     core::{GroupVersionKind, ObjectMeta},
 };
 use serde_json::{Value, json};
@@ -42,9 +42,10 @@ fn copy_of(object: &DynamicObject, uids: &HashMap<String, String>) -> DynamicObj
 
 impl Place<'_> {
     pub fn api(&self, kind: &str) -> Api<DynamicObject> {
-        let (group, version) =
-            API_VERSION.split_once('/').filter(|_| !matches!(kind, "Secret" | "ConfigMap")).unwrap_or(("", "v1"));
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        let resource = match kind {
+            "Secret" | "ConfigMap" => ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", kind)),
+            _ => drover_api::resource(kind),
+        };
         Api::namespaced_with(self.0.client.clone(), &self.0.namespace, &resource)
     }
 
@@ -143,8 +144,7 @@ impl Place<'_> {
 
     pub async fn resume_pools(&self, cluster: &str) -> Result<()> {
         for tier in &MEMBERS[..2] {
-            let own = ListParams::default().fields(&format!("spec.clusterName={cluster}"));
-            for pool in self.api(tier).list_metadata(&own).await.map_err(plain)? {
+            for pool in self.api(tier).list_metadata(&list::of_cluster(cluster)).await.map_err(plain)? {
                 if keys::annotation(&pool.metadata, keys::PAUSED) == Some(ARRIVING) {
                     self.patch(tier, &pool.name_any(), json!({"annotations": {keys::PAUSED: null}})).await?;
                 }

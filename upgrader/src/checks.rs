@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use drover_api::{Role, Truth, Verdict, Version};
+use drover_api::{Role, Truth, Version};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::{Api, ResourceExt, api::ListParams};
 use serde::Serialize;
@@ -64,12 +64,7 @@ impl Upgrade {
 
     /// What an earlier run left under way is not expected to be Ready.
     fn health(&self) -> Vec<String> {
-        let verdict = self
-            .cluster
-            .status
-            .as_ref()
-            .and_then(|status| Verdict::read(&status.conditions))
-            .filter(|verdict| verdict.ready != Truth::True);
+        let verdict = self.cluster.verdict().filter(|verdict| verdict.ready != Truth::True);
         let is_resuming = self.units.iter().any(|unit| unit.role == Role::ControlPlane && unit.is_under_way());
         let units = self
             .units

@@ -57,12 +57,12 @@ impl Manifests {
             let discreet = |error: &dyn std::fmt::Display| {
                 if source.starts_with("Secret") { "check it with kubectl apply".into() } else { error.to_string() }
             };
-            let objects = serde_saphyr::from_multiple::<Option<DynamicObject>>(text);
-            for object in objects
-                .map_err(|error| Error::Invalid(format!("{source} does not hold manifests: {}", discreet(&error))))?
-                .into_iter()
-                .flatten()
-            {
+            let objects = serde_saphyr::from_multiple::<Option<DynamicObject>>(text).unwrap_or_else(|error| {
+                first_failure
+                    .get_or_insert(Error::Invalid(format!("{source} does not hold manifests: {}", discreet(&error))));
+                Vec::new()
+            });
+            for object in objects.into_iter().flatten() {
                 if let Err(error) = apply(workload, &object).await {
                     let kind = object.types.as_ref().map(|types| types.kind.as_str()).unwrap_or_default();
                     first_failure.get_or_insert(Error::Invalid(format!(

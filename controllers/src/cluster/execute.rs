@@ -54,7 +54,7 @@ impl Executor<'_> {
         self.site.cluster.lock().retry.fail(runtime::now(), pace);
         let answers = self.site.link().workload().is_some() && self.cluster.metadata.deletion_timestamp.is_none();
         // A cloud words the same error anew each time.
-        let said = self.cluster.status.as_ref().and_then(|status| Verdict::read(&status.conditions));
+        let said = self.cluster.verdict();
         let is_repeat = |said: &Verdict| said.reason == verdict.reason && self.site.cluster.lock().retry.failures > 6;
         self.report(said.filter(is_repeat).unwrap_or(verdict).with_ready(answers)).await?;
         Ok(Next::now())

@@ -136,12 +136,9 @@ fn api_servers(cx: &Context, cluster: &Key, initialized: bool) -> Vec<String> {
     let serves = |machine: &&Arc<drover_api::Machine>| {
         let is_first =
             launches.iter().any(|launch| launch.frozen.runs_init && launch.slot(&machine.incarnation()).is_some());
-        let last = machine.status.as_ref().and_then(|status| status.last_operation.as_ref());
         match machine.state() {
             Some(State::Failed) => false,
-            Some(State::Terminating) => {
-                initialized && last.is_some_and(|last| last.step <= Some(drover_api::Step::Drain))
-            }
+            Some(State::Terminating) => initialized && machine.deletion_step() <= Some(drover_api::Step::Drain),
             Some(State::Pending) => is_first || machine.node_name().is_some(),
             Some(State::Running) | None => true,
         }

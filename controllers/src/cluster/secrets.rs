@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::{Cluster, Credentials, Timestamp, keys, names, patch_as};
+use drover_api::{Cluster, Credentials, Timestamp, keys, list, names, patch_as};
 use drover_provider::SecretData;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
@@ -14,18 +14,19 @@ use serde_json::json;
 use crate::{
     bootstrap::claim,
     context::Context,
-    runtime::{Error, Result, api, api_opt, finalizers},
+    runtime::{Error, Key, Result, api, api_opt, finalizers},
 };
 
 pub struct Secrets<'a> {
+    cx: &'a Context,
     api: Api<Secret>,
     cluster: &'a Cluster,
     id: String,
 }
 
 impl<'a> Secrets<'a> {
-    pub fn of(cx: &Context, cluster: &'a Cluster) -> Self {
-        Self { api: cx.secrets(&cluster.namespace().unwrap_or_default()), cluster, id: cluster.record().id }
+    pub fn of(cx: &'a Context, cluster: &'a Cluster) -> Self {
+        Self { cx, api: cx.secrets(&cluster.namespace().unwrap_or_default()), cluster, id: cluster.record().id }
     }
 
     fn own_names(&self) -> Vec<String> {
@@ -116,29 +117,33 @@ impl<'a> Secrets<'a> {
         let protected = if self.cluster.is_protected() { self.own_names() } else { Vec::new() };
         let wanted: Vec<_> =
             kubeconfig.into_iter().chain(self.credentials_name()).chain(&protected).filter(|_| hold).collect();
-        let mut secrets = api(self.api.list_metadata(&ListParams::default().labels(&mark))).await?.items;
-        secrets.retain(|secret| !wanted.contains(&&secret.name_any()));
-        for name in &wanted {
-            secrets.extend(
-                api_opt(self.api.get_metadata(name))
-                    .await?
-                    .filter(|secret| secret.metadata.deletion_timestamp.is_none()),
-            );
+        // Every cluster asks at each start and relist, and etcd would read all the namespace's Secrets for each.
+        let filter = ListParams::default().labels(&mark);
+        let marked = api(self.api.list_metadata(&if hold { list::cached(filter) } else { filter })).await?.items;
+        let is_held = |name: &String| {
+            marked.iter().any(|secret| secret.name_any() == *name && keys::has_finalizer(&secret.metadata, &mark))
+        };
+        for name in marked.iter().map(ResourceExt::name_any).filter(|name| !wanted.contains(&name)) {
+            self.set_mark(&name, &mark, false).await?;
         }
-        for secret in secrets {
-            let (meta, held) = (&secret.metadata, wanted.contains(&&secret.name_any()));
-            if !held || !keys::has_finalizer(meta, &mark) {
-                let metadata = json!({"resourceVersion": meta.resource_version, "finalizers": finalizers(meta, &mark, held), "labels": {&mark: held.then_some("")}});
-                let params = patch_as(keys::MANAGER);
-                api_opt(self.api.patch_metadata(
-                    &secret.name_any(),
-                    &params,
-                    &Patch::Merge(json!({"metadata": metadata})),
-                ))
-                .await?;
-            }
+        for name in wanted.into_iter().filter(|name| !is_held(name)) {
+            self.set_mark(name, &mark, true).await?;
         }
         Ok(())
+    }
+
+    async fn set_mark(&self, name: &str, mark: &str, held: bool) -> Result<()> {
+        // Hundreds of clusters may share a Secret. Racing for it, each would conflict with all the others.
+        let turns = self.cx.secret_turns.share(Key::beside(&self.cluster.metadata, name));
+        let _turn = turns.lock().await;
+        let Some(secret) = api_opt(self.api.get_metadata(name)).await? else { return Ok(()) };
+        let meta = &secret.metadata;
+        if held && (meta.deletion_timestamp.is_some() || keys::has_finalizer(meta, mark)) {
+            return Ok(());
+        }
+        let metadata = json!({"resourceVersion": meta.resource_version, "finalizers": finalizers(meta, mark, held), "labels": {mark: held.then_some("")}});
+        let patch = Patch::Merge(json!({"metadata": metadata}));
+        api_opt(self.api.patch_metadata(name, &patch_as(keys::MANAGER), &patch)).await.map(drop)
     }
 }
 

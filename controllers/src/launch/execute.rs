@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use drover_api::{Fingerprint, Machine, SignedDuration, to_json};
-use drover_provider::{LaunchRequest, Offer, Placement};
+use drover_api::{Fingerprint, Machine, SignedDuration, Timestamp, keys, to_json};
+use drover_provider::{LaunchRequest, Offer, Placement, Vm};
 use serde_json::json;
 
 use super::{
-    Frozen, Launch, Launcher, Member, OUTCOME, Outcome, offers,
+    Frozen, Launch, Launcher, Member, Outcome, offers,
     plan::{self, Action},
     shape,
 };
@@ -19,7 +19,6 @@ use crate::{
     wiring,
 };
 
-const RESENT: &str = "cluster.drover.dev/resent";
 const ROUND: SignedDuration = SignedDuration::from_millis(200);
 const RETRY: Pace = Pace::millis(300, 60_000);
 const COOL_DOWN: Pace = Pace::millis(10_000, 300_000);
@@ -136,7 +135,10 @@ impl Launcher<'_> {
         if meta.deletion_timestamp.is_none() {
             return Ok(launch.clone());
         }
-        self.cx.launches.patch(meta, json!({"metadata": {"annotations": {RESENT: meta.resource_version}}})).await?;
+        self.cx
+            .launches
+            .patch(meta, json!({"metadata": {"annotations": {keys::RESENT: meta.resource_version}}}))
+            .await?;
         self.cx.launches.get(&Key::of(meta)).ok_or_else(|| Error::Unanswered("the launch has gone".into()))
     }
 
@@ -153,20 +155,18 @@ impl Launcher<'_> {
                     )));
                 }
             }
-            let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
+            let account = Cloud::of(self.cx, self.cluster, self.site).await?;
             let mut found = Vec::new();
             if !unsent {
                 // A cloud may forget an idempotency key, but not a tag.
-                found = cloud("list", provider.list(&cluster, Some(&request.id))).await?;
-                let in_doubt_since = self.progress(launch, |progress| *progress.in_doubt_since.get_or_insert(now));
-                listed_by_now = now > in_doubt_since + provider.listing_lag();
+                (found, listed_by_now) = self.list(&account, launch, now).await?;
                 let has_ended = listed_by_now && now > launch.created() + LAUNCH_ENDS_WITHIN;
                 if found.len() >= request.count || (has_ended && !found.is_empty()) {
                     return Ok(found);
                 }
             }
             self.progress(launch, |progress| progress.unsent = false);
-            let answer = cloud("launch", provider.launch(&cluster, request)).await;
+            let answer = cloud("launch", account.provider.launch(&account.cluster, request)).await;
             if answer.as_ref().err().is_none_or(|error| error.code == drover_api::ErrorCode::Unavailable) {
                 self.progress(launch, |progress| progress.in_doubt_since = Some(runtime::now()));
             }
@@ -190,12 +190,18 @@ impl Launcher<'_> {
         }
     }
 
-    async fn look_for(&self, launch: &Launch) -> Result<()> {
-        let (request, now) = (&launch.frozen.request, runtime::now());
-        let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
-        let found = cloud("list", provider.list(&cluster, Some(&request.id))).await?;
+    /// The VMs that have the launch's tag, and whether any that it made would be listed by now.
+    async fn list(&self, account: &Cloud, launch: &Launch, now: Timestamp) -> drover_provider::Result<(Vec<Vm>, bool)> {
+        let found = cloud("list", account.provider.list(&account.cluster, Some(&launch.frozen.request.id))).await?;
         let in_doubt_since = self.progress(launch, |progress| *progress.in_doubt_since.get_or_insert(now));
-        if found.len() < request.count && now <= in_doubt_since + provider.listing_lag() {
+        Ok((found, now > in_doubt_since + account.provider.listing_lag()))
+    }
+
+    async fn look_for(&self, launch: &Launch) -> Result<()> {
+        let now = runtime::now();
+        let (found, listed_by_now) =
+            self.list(&Cloud::of(self.cx, self.cluster, self.site).await?, launch, now).await?;
+        if found.len() < launch.frozen.request.count && !listed_by_now {
             return Err(Error::Unanswered("the cloud may yet list VMs of this launch".into()));
         }
         match Outcome::of(found, now) {
@@ -205,7 +211,7 @@ impl Launcher<'_> {
     }
 
     async fn note(&self, launch: &Launch, outcome: &Outcome) -> Result<()> {
-        let note = json!({"metadata": {"annotations": {OUTCOME: to_json(outcome).to_string()}}});
+        let note = json!({"metadata": {"annotations": {keys::LAUNCHED: to_json(outcome).to_string()}}});
         self.cx.launches.patch(&launch.metadata, note).await
     }
 

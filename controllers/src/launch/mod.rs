@@ -15,7 +15,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use drover_api::{Cluster, Machine, State, keys};
 use futures::{StreamExt, stream};
-pub use offers::{Offers, newer_image};
+pub use offers::{Offers, newer_image, offer, refresh_offers};
 use plan::{Action, Candidate, Fate, Observed};
 pub use plan::{Memory, shape};
 pub use record::*;

@@ -1,6 +1,6 @@
 //! Asks the provider which type and image a launch gets, and pins the image on the Machines' set.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use drover_api::{Cluster, Image, Machine, MachineSet, keys, names, to_json};
 use drover_provider::{Architecture, Offer};
@@ -8,13 +8,15 @@ use serde_json::json;
 
 use crate::{
     context::Context,
+    group,
     runtime::{Result, cloud},
     site::{Cloud, Site},
     wiring,
 };
 
 /// What the provider last answered, by type and image. A relist asks again.
-pub type Offers = HashMap<(Option<String>, Option<Image>), Offer>;
+pub type Offers = HashMap<Wish, Offer>;
+type Wish = (Option<String>, Option<Image>);
 
 pub type Pins = BTreeMap<Architecture, String>;
 
@@ -26,6 +28,30 @@ fn pins(set: &MachineSet) -> Pins {
     let is_current = keys::annotation(&set.metadata, keys::IMAGES_FOR).is_none_or(|digest| digest == image_digest(set));
     let stored = keys::annotation(&set.metadata, keys::IMAGES).filter(|_| is_current);
     stored.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+}
+
+pub async fn offer(cx: &Context, cluster: &Cluster, site: &Site, wish: Wish) -> Result<Offer> {
+    let known = site.offers.lock().get(&wish).cloned();
+    if let Some(known) = known { Ok(known) } else { look_up(cx, cluster, site, wish).await }
+}
+
+async fn look_up(cx: &Context, cluster: &Cluster, site: &Site, wish: Wish) -> Result<Offer> {
+    let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
+    let offer = cloud("offer", provider.offer(&cluster, wish.0.as_deref(), wish.1.as_ref())).await?;
+    site.offers.lock().insert(wish, offer.clone());
+    Ok(offer)
+}
+
+/// Asks again for what the cluster's sets use, and forgets the rest.
+pub async fn refresh_offers(cx: &Context, cluster: &Cluster, site: &Site) {
+    let sets = cx.sets.all_in(&group::cluster(&site.key));
+    let in_use = sets.iter().filter(|set| set.spec.pool.replicas > Some(0)).map(|set| &set.spec.pool.template.spec.vm);
+    let mut offers = Offers::new();
+    for wish in BTreeSet::from_iter(in_use.map(|vm| (vm.types.first().cloned(), vm.image.clone()))) {
+        // A name that no longer finds an image is the next launch's to report.
+        offers.extend(look_up(cx, cluster, site, wish.clone()).await.ok().map(|offer| (wish, offer)));
+    }
+    *site.offers.lock() = offers;
 }
 
 /// The offer for a launch that `machine` leads, with the image that its set has pinned.
@@ -42,30 +68,21 @@ pub async fn pinned(
             .and_then(|set| cx.sets.get(&set))
             .filter(|set| set.spec.pool.template.spec.vm.image == *image)
     };
-    let ask = async |image: Option<Image>, afresh: bool| {
-        let key = (vm_type.clone(), image);
-        if let Some(known) = site.offers.lock().get(&key).filter(|_| !afresh) {
-            return Ok(known.clone());
-        }
-        let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
-        let offer = cloud("offer", provider.offer(&cluster, key.0.as_deref(), key.1.as_ref())).await?;
-        site.offers.lock().insert(key, offer.clone());
-        Ok::<_, drover_provider::Error>(offer)
-    };
+    let ask = |image: Option<Image>| offer(cx, cluster, site, (vm_type.clone(), image));
     if image.as_ref().is_some_and(|image| image.id.is_some()) {
-        return Ok(ask(image.clone(), false).await?);
+        return ask(image.clone()).await;
     }
     // Launches in several zones must agree on one pin.
     let _turn = site.pinning.lock().await;
     let mut pins = set().as_deref().map(pins).unwrap_or_default();
     // A pin holds even if its name no longer finds any image.
     if let Some(id) = pins.values().next() {
-        let offer = ask(Some(Image { id: Some(id.clone()), ..Image::default() }), false).await?;
+        let offer = ask(Some(Image { id: Some(id.clone()), ..Image::default() })).await?;
         if let Some(id) = pins.get(&offer.architecture) {
             return Ok(Offer { image_id: id.clone(), ..offer });
         }
     }
-    let offer = ask(image.clone(), true).await?;
+    let offer = look_up(cx, cluster, site, (vm_type, image.clone())).await?;
     if let Some(set) = set() {
         pins.insert(offer.architecture, offer.image_id.clone());
         let annotations = json!({keys::IMAGES: to_json(&pins).to_string(), keys::IMAGES_FOR: image_digest(&set)});

@@ -13,8 +13,6 @@ use crate::{
 };
 
 const DATA_KEY: &str = "launch";
-/// The cloud's answer. It is an annotation because a Secret's data cannot change once frozen.
-pub const OUTCOME: &str = "cluster.drover.dev/launched";
 
 #[derive(Clone, Debug, Deserialize, kube::Resource)]
 #[resource(inherit = Secret)]
@@ -165,7 +163,7 @@ impl TryFrom<Secret> for Launch {
         if !is_plain || frozen.members.is_empty() {
             return Err(DAMAGED);
         }
-        let outcome = secret.metadata.annotations.as_mut().and_then(|all| all.remove(OUTCOME));
+        let outcome = secret.metadata.annotations.as_mut().and_then(|all| all.remove(keys::LAUNCHED));
         let outcome = outcome.map(|text| serde_json::from_str(&text)).transpose().map_err(|_| DAMAGED)?;
         Ok(Self { metadata: secret.metadata, frozen, outcome })
     }

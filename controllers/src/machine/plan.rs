@@ -50,6 +50,12 @@ pub enum NodeView {
     Present(Arc<Node>),
 }
 
+impl NodeView {
+    pub fn present(&self) -> Option<&Arc<Node>> {
+        if let Self::Present(node) = self { Some(node) } else { None }
+    }
+}
+
 /// One write, or one look at work that is under way.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
@@ -212,7 +218,7 @@ fn run(seen: &Observed, record: &MachineRecord, cluster: &ClusterView) -> Plan {
     if matches!(seen.node, NodeView::NotKnownYet) && cluster.initialized {
         return Plan::default();
     }
-    let has_node = matches!(seen.node, NodeView::Present(_));
+    let has_node = seen.node.present().is_some();
     // A launch is kept until all its Machines have joined.
     let has_joined = seen.launch.is_none() || machine.state() == Some(State::Running);
     if let Some(plan) = repair::begin(seen, record, has_joined || has_node) {

@@ -6,7 +6,7 @@ use drover_api::{
 };
 
 use super::{
-    plan::{Action, NodeView, Observed, Plan},
+    plan::{Action, Observed, Plan},
     retire,
     update::routine,
 };
@@ -19,8 +19,7 @@ const BOOT_WITHIN: SignedDuration = SignedDuration::from_mins(10);
 pub fn begin(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Option<Plan> {
     let machine = seen.machine;
     let asked = machine.spec.repair.filter(|asked| asked.requests > record.repairs)?;
-    let boot =
-        if let NodeView::Present(node) = &seen.node { node.is_ready.then(|| node.boot_id.clone()) } else { None };
+    let boot = seen.node.present().filter(|node| node.is_ready).map(|node| node.boot_id.clone());
     let has_pool = keys::owner_uid(&machine.metadata).is_some();
     let keeps_vm = has_joined && machine.spec.config.policy() == UpdatePolicy::InPlace;
     let method = match asked.action {
@@ -50,7 +49,7 @@ pub fn reboot(seen: &Observed, record: &MachineRecord, update: &Update) -> Plan 
             Verdict::working("Rebooting", format!("rebooting VM {}", record.provider_id)),
         )
     };
-    let node = if let NodeView::Present(node) = &seen.node { Some(node) } else { None };
+    let node = seen.node.present();
     let has_booted = boot.as_ref().zip(node).is_some_and(|(before, node)| *before != node.boot_id);
     let (order, due) = (Order::Reboot(*request), update.since + BOOT_WITHIN);
     let outcome = seen.order.as_ref().filter(|(given, _)| *given == order).map(|(_, outcome)| outcome);

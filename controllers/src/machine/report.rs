@@ -6,7 +6,7 @@ use drover_api::{
 };
 use drover_provider::Error;
 
-use super::plan::{NodeView, Observed};
+use super::plan::Observed;
 use crate::runtime::last_editor;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,12 +49,13 @@ pub fn status(seen: &Observed, mut report: Report) -> MachineStatus {
     {
         report.verdict.message = last.description.clone();
     }
-    let (node_ref, addresses) = match &seen.node {
-        NodeView::Present(node) => (Some(NameRef { name: node.name().into() }), node.addresses.clone()),
+    let node = seen.node.present();
+    let (node_ref, addresses) = match node {
+        Some(node) => (Some(NameRef { name: node.name().into() }), node.addresses.clone()),
         _ if seen.record.is_none() => (None, Vec::new()),
         _ => (before.node_ref.clone(), before.addresses.clone()),
     };
-    let node = if let NodeView::Present(node) = &seen.node { Some(node) } else { None };
+
     let is_repair = report.doing.is_some_and(|(kind, _)| kind == OperationKind::Repair);
     let requested_by = keys::annotation(meta, keys::REQUESTED_BY).filter(|_| !is_repair).or(last_editor(meta));
     MachineStatus {

@@ -69,12 +69,7 @@ pub fn delete(seen: &Observed, cluster: &ClusterView) -> Stage {
     if machine.is_control_plane() && cluster.deleting && cluster.has_workers && !seen.vm.is_gone() {
         return hold(Verdict::working("Deleting", "waiting for the workers to go first"));
     }
-    let reached = machine
-        .status
-        .as_ref()
-        .and_then(|status| status.last_operation.as_ref())
-        .filter(|last| last.kind == kind)
-        .and_then(|last| last.step);
+    let reached = machine.deletion_step();
     let is_member =
         machine.is_control_plane() && cluster.initialized && !cluster.deleting && reached <= Some(Step::LeaveEtcd);
     // With no other member left, there is no etcd to leave.

@@ -17,6 +17,8 @@ use crate::{site::ClusterView, vms::Want, workload::task::Progress};
 
 /// The longest that the work on a node may take. An upgrade of a control plane node takes a few minutes.
 const APPLY_WITHIN: SignedDuration = SignedDuration::from_mins(20);
+/// After a restart or a wait at the gate the work may only just have begun, so it gets at least this long.
+const WATCHED_FOR: SignedDuration = SignedDuration::from_mins(7);
 /// A member whose update has not begun by then asks the gate again, since another may have failed meanwhile.
 const TURN_LASTS: SignedDuration = SignedDuration::from_secs(30);
 
@@ -59,7 +61,7 @@ pub fn routine(seen: &Observed, record: &MachineRecord, purpose: Purpose, method
 
 /// When a control plane node's certificates are next to be renewed.
 pub fn renewal_due(seen: &Observed, record: &MachineRecord) -> Option<Timestamp> {
-    let NodeView::Present(node) = &seen.node else { return None };
+    let node = seen.node.present()?;
     // kubeadm's last a year, which is the best guess if the node has not said.
     let expires = node.certificates_expire().unwrap_or(record.launched_at + SignedDuration::from_hours(365 * 24));
     let failed = record
@@ -170,7 +172,7 @@ pub fn advance(seen: &Observed, record: &MachineRecord, update: &Update, cluster
                 && cluster.initialized
                 && cluster.etcd.may_go != seen.machine.metadata.name
             {
-                let serves = matches!(&seen.node, NodeView::Present(node) if node.is_ready && !node.is_cordoned);
+                let serves = seen.node.present().is_some_and(|node| node.is_ready && !node.is_cordoned);
                 return Break(retire::waiting(kind, Step::WaitForCluster, cluster.etcd.obstacle().with_ready(serves)));
             }
             // A renewal stops no pod. Nor can a Node that is down, and a reboot may bring its pods back.
@@ -226,7 +228,7 @@ fn apply(seen: &Observed, record: &MachineRecord, update: &Update, cluster: &Clu
         Some(Finding::Drain(_)) | None => "starting the update on the Node".into(),
     };
     // The result is looked at before the clock, so that a success is never missed for being seen late.
-    if look.is_some_and(|look| matches!(look.finding, Finding::Task(_)) && seen.now > look.since + APPLY_WITHIN / 3)
+    if look.is_some_and(|look| matches!(look.finding, Finding::Task(_)) && seen.now > look.since + WATCHED_FOR)
         && seen.now > update.since + APPLY_WITHIN
     {
         return fail(&format!("it took over {APPLY_WITHIN:#}, {what}"));

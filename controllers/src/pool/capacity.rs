@@ -10,8 +10,8 @@ use serde_json::{Map, Value, json};
 use super::kind::PoolKind;
 use crate::{
     context::Context,
-    runtime::{Key, Next, Result, cloud},
-    site::Cloud,
+    launch,
+    runtime::{Key, Next, Result},
 };
 
 const PREFIX: &str = "capacity.cluster-autoscaler.kubernetes.io";
@@ -36,16 +36,7 @@ async fn describe<P: PoolKind>(cx: &Context, key: &Key) -> Result<()> {
         return Ok(());
     };
     let vm = &pool.pool().template.spec.vm;
-    let asked = (vm.types.first().cloned(), vm.image.clone());
-    let known = site.offers.lock().get(&asked).cloned();
-    let offer = match known {
-        Some(offer) => offer,
-        None => {
-            let Cloud { provider, cluster } = Cloud::of(cx, &cluster, &site).await?;
-            cloud("offer", provider.offer(&cluster, asked.0.as_deref(), asked.1.as_ref())).await?
-        }
-    };
-    site.offers.lock().entry(asked).or_insert_with(|| offer.clone());
+    let offer = launch::offer(cx, &cluster, &site, (vm.types.first().cloned(), vm.image.clone())).await?;
     let changes = changes(pool.meta(), annotations(pool.pool(), &offer));
     if changes.is_empty() {
         return Ok(());

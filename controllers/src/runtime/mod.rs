@@ -11,17 +11,19 @@ pub mod fence;
 #[cfg(not(test))]
 pub mod outside;
 mod queue;
+mod shared;
 mod store;
 mod watch;
 
 pub use backoff::*;
 pub use cache::{Change, Entry, Key, Stored, entry_meta};
-pub use decode::last_editor;
+pub use decode::{last_editor, parse};
 pub use error::*;
 pub use outside::now;
 pub use queue::*;
+pub use shared::Shared;
 pub use store::*;
-pub use watch::STEADY;
+pub use watch::{STEADY, list_live};
 
 #[cfg(test)]
 pub use crate::simulation::outside;

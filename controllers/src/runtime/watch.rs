@@ -4,9 +4,10 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use drover_api::{Page, SignedDuration};
+use drover_api::{SignedDuration, list};
 use futures::{AsyncBufReadExt, StreamExt};
 use kube::{
+    Client, Resource,
     api::{ListParams, WatchParams},
     core::Request,
 };
@@ -15,7 +16,6 @@ use serde_json::value::RawValue;
 
 use super::{Backoff, Error, Pace, Result, Store, Stored, api, cache, decode, now, outside, until, within};
 
-const PAGE: u32 = 500;
 const WATCH_SECONDS: u32 = 60;
 /// The server ends each watch before this, so one that is silent for longer has lost its connection.
 const SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
@@ -28,6 +28,16 @@ struct Event<'a> {
     kind: &'a str,
     #[serde(borrow)]
     object: &'a RawValue,
+}
+
+/// Lists past the stores, and hands over each item as text. Returns the list's version.
+pub async fn list_live<K: Resource<DynamicType = ()>>(
+    client: &Client,
+    namespace: Option<&str>,
+    filter: ListParams,
+    visit: impl FnMut(&str) -> Result<()>,
+) -> Result<Option<String>> {
+    list::each(&K::url_path(&(), namespace), filter, |request| api(client.request_text(request)), visit).await
 }
 
 impl<K: Stored> Store<K> {
@@ -56,20 +66,10 @@ impl<K: Stored> Store<K> {
     }
 
     pub async fn list(&self, namespace: Option<&str>) -> Result<()> {
-        let mut params = ListParams { label_selector: K::LABEL.map(String::from), ..ListParams::default().limit(PAGE) };
+        let filter = ListParams { label_selector: K::LABEL.map(String::from), ..ListParams::default() };
         let (mut entries, seen) = (Vec::new(), self.cache.read().newest());
-        let version = loop {
-            let request = Request::new(K::url_path(&(), namespace)).list(&params).map_err(kube::Error::BuildRequest)?;
-            let text = api(self.client.request_text(request)).await?;
-            let page: Page = decode::parse(&text)?;
-            for item in &page.items {
-                entries.push(self.cache.read().shared(decode::entry(item.get())?));
-            }
-            match page.next(params) {
-                Some(next) => params = next,
-                None => break cache::number(page.metadata.resource_version.as_deref()),
-            }
-        };
+        let keep = |item: &str| decode::entry(item).map(|entry| entries.push(self.cache.read().shared(entry)));
+        let version = cache::number(list_live::<K>(&self.client, namespace, filter, keep).await?.as_deref());
         if version < seen {
             return Err(Error::Unanswered(format!(
                 "the list is of version {version}, and {seen} has been seen; if etcd has been restored, restart the manager"

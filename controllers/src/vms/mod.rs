@@ -14,17 +14,15 @@ use std::{
 use drover_api::{SignedDuration, Timestamp, names};
 use drover_provider::{Error, Vm, VmState};
 
-use kube::{Api, api::ListParams};
 pub use orders::Order;
 use orders::Pending;
 
 use crate::{
     context::Context,
     group,
-    runtime::{self, Backoff, Key, Next, Pace, Result, api, cloud, since},
+    runtime::{self, Backoff, Key, Next, Pace, Result, cloud, since},
     site::{Cloud, Site},
     wiring,
-    workload::Node,
 };
 
 /// Lets requests gather between two rounds of calls.
@@ -117,16 +115,14 @@ impl Memory {
         absent.chain(vms.iter().map(|vm| (vm.provider_id.clone(), vm.state))).collect()
     }
 
-    /// Takes that answer in, and returns the ids whose sighting changed.
+    /// Takes those states in, with the error that came with them, and returns the ids whose sighting changed.
     fn learn(
         &mut self,
         ids: Vec<String>,
-        answer: &Result<Vec<Vm>, Error>,
-        refusal: Option<&Error>,
-        lag: SignedDuration,
+        states: &HashMap<String, VmState>,
+        error: Option<&Error>,
         asked: Timestamp,
     ) -> Vec<String> {
-        let states = self.states(&ids, answer, lag, asked);
         let watched = ids.iter().filter(|id| self.subjects.get(*id).is_some_and(|subject| !subject.terminate)).count();
         self.next_describe =
             self.next_describe.max(asked + SignedDuration::from_millis(watched.min(2_000) as i64 * 15));
@@ -134,7 +130,7 @@ impl Memory {
             let Some(subject) = self.subjects.get_mut(id) else { return false };
             let state = states.get(id).copied();
             let is_ending = matches!(state, Some(VmState::Terminating | VmState::Terminated));
-            let error = refusal.filter(|_| !is_ending).or(answer.as_ref().err()).cloned();
+            let error = error.filter(|_| !is_ending).cloned();
             let seen = Sighting { state: state.or(subject.seen.state), error };
             let code = |seen: &Sighting| seen.error.as_ref().map(|error| error.code);
             let changed = (seen.state, code(&seen)) != (subject.seen.state, code(&subject.seen));
@@ -196,12 +192,12 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         if refusal.is_some() {
             answer = call(false).await;
         }
-        let mut ended = site.vms.lock().states(&ids, &answer, lag, asked);
-        ended.retain(|_, state| *state == VmState::Terminated);
+        let states = site.vms.lock().states(&ids, &answer, lag, asked);
         if cluster.spec.existing.is_some() || !cluster.is_going() {
-            find_late_nodes(&cx, &site, ended.keys()).await?;
+            let ended = states.iter().filter(|(_, state)| **state == VmState::Terminated).map(|(id, _)| id);
+            find_late_nodes(&cx, &site, ended.collect()).await?;
         }
-        let changed = site.vms.lock().learn(ids, &answer, refusal.as_ref(), lag, asked);
+        let changed = site.vms.lock().learn(ids, &states, refusal.or(answer.err()).as_ref(), asked);
         changed.iter().for_each(|id| wiring::wake_vm(&cx, &key, id));
         rest = GATHER;
     }
@@ -223,20 +219,18 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
 }
 
 /// A VM may have registered just before it ended. Once its Machine has gone, nobody would know the Node for ours.
-async fn find_late_nodes(cx: &Context, site: &Site, ended: impl Iterator<Item = &String>) -> Result<()> {
+async fn find_late_nodes(cx: &Context, site: &Site, ended: Vec<&String>) -> Result<()> {
     let Some(workload) = site.link().workload() else { return Ok(()) };
     let is_unseen = |identity: &String| {
         workload.node(identity).is_none()
             && cx.machines.all_in(&group::vm(identity)).iter().all(|machine| machine.node_name().is_none())
     };
-    let unseen: HashSet<_> = ended.filter_map(|id| names::vm_identity(id)).filter(is_unseen).collect();
+    let unseen: HashSet<_> = ended.into_iter().filter_map(|id| names::vm_identity(id)).filter(is_unseen).collect();
     if unseen.is_empty() {
         return Ok(());
     }
-    for node in api(Api::<Node>::all(workload.client.clone()).list(&ListParams::default())).await? {
-        if node.identity.as_ref().is_some_and(|identity| unseen.contains(identity)) {
-            workload.nodes.refresh(&Key::of(&node.metadata)).await?;
-        }
+    for (_, node) in workload.live_nodes().await?.iter().filter(|(identity, _)| unseen.contains(identity)) {
+        workload.nodes.refresh(node).await?;
     }
     Ok(())
 }
@@ -272,8 +266,7 @@ mod tests {
     fn state_after(answer: Result<Vec<Vm>, Error>, age: SignedDuration) -> Option<VmState> {
         let mut memory = Memory::default();
         memory.ask("sim://a", Want::Terminate, Timestamp::UNIX_EPOCH);
-        memory.learn(vec!["sim://a".into()], &answer, None, LAG, Timestamp::UNIX_EPOCH + age);
-        memory.sighting("sim://a").state
+        memory.states(&["sim://a".into()], &answer, LAG, Timestamp::UNIX_EPOCH + age).remove("sim://a")
     }
 
     #[test]

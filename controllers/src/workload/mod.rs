@@ -14,8 +14,7 @@ use drover_api::{Cluster, SignedDuration, Version, keys};
 use kube::Client;
 pub use node::Node;
 use parking_lot::Mutex;
-use session::Session;
-pub use session::Sessions;
+pub use session::Session;
 
 use crate::{
     context::Context,
@@ -42,6 +41,18 @@ pub struct Workload {
 impl Workload {
     pub fn node(&self, identity: &str) -> Option<Arc<Node>> {
         self.nodes.all_in(identity).into_iter().max_by_key(|node| node.is_ready)
+    }
+
+    /// The VM and the key of each Node, as the API server has them now.
+    pub async fn live_nodes(&self) -> Result<Vec<(String, Key)>> {
+        let mut found = Vec::new();
+        let keep = |item: &str| {
+            let Node { identity, metadata, .. } = runtime::parse(item)?;
+            found.extend(identity.map(|identity| (identity, Key::of(&metadata))));
+            Ok(())
+        };
+        runtime::list_live::<Node>(&self.client, None, Default::default(), keep).await?;
+        Ok(found)
     }
 }
 

@@ -3,9 +3,9 @@
 //! Clusters that bring the very same kubeconfig share one, so that the same Nodes are not watched many times over.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     sync::{
-        Arc, Weak,
+        Arc,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
 };
@@ -23,9 +23,6 @@ use crate::{
     wiring,
 };
 
-/// By a digest of the kubeconfig.
-pub type Sessions = Mutex<HashMap<String, Weak<Session>>>;
-
 /// Whichever of its clusters' tasks comes first does the work. If that one is stopped, another takes over.
 #[derive(Default)]
 pub struct Session {
@@ -37,15 +34,9 @@ pub struct Session {
 
 impl Session {
     pub fn shared(cx: &Context, kubeconfig: &str) -> Arc<Self> {
-        let (mut sessions, key) = (cx.sessions.lock(), names::digest(&[kubeconfig], 32));
         let is_open =
             |session: &Arc<Self>| !session.ended.initialized() && session.opened.get().is_none_or(Result::is_ok);
-        sessions.get(&key).and_then(Weak::upgrade).filter(is_open).unwrap_or_else(|| {
-            let session = Arc::default();
-            sessions.retain(|_, session| session.strong_count() > 0);
-            sessions.insert(key, Arc::downgrade(&session));
-            session
-        })
+        cx.sessions.share_if(names::digest(&[kubeconfig], 32), is_open)
     }
 
     pub async fn open(&self, cx: &Arc<Context>, cluster: &Key, kubeconfig: &str) -> Result<Arc<Workload>, Outage> {

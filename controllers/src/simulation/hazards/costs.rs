@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::simulation::{
-    World,
+    World, minutes,
     user::{DEPLOYMENTS, image, template},
 };
 
@@ -20,4 +20,16 @@ fn a_hundred_machines_are_created_replaced_and_deleted_within_their_counts() {
     let costs = [json!({"replicas": 100}), template(image("new")), json!({"replicas": 0})].map(&mut cost);
     let limits = [(520, 5), (920, 30), (420, 5)];
     assert!(costs.iter().zip(limits).all(|(cost, most)| cost.0 <= most.0 && cost.1 <= most.1), "{costs:?}");
+}
+
+#[test]
+fn clusters_that_share_a_secret_do_not_fight_over_it() {
+    let mut world = World::settled(1, 0, json!({}));
+    world.management.create("secrets", json!({"metadata": {"name": "keys", "namespace": "default"}})).unwrap();
+    let (before, spec) =
+        (world.management_writes, json!({"provider": {"local": {}}, "credentials": {"secretRef": {"name": "keys"}}}));
+    (0..100).for_each(|index| world.create("Cluster", &format!("c{index}"), spec.clone()));
+    world.run_for(minutes(5));
+    let holders = &world.management.get("secrets", "keys").unwrap()["metadata"]["finalizers"];
+    assert_eq!((holders.as_array().unwrap().len(), world.management_writes - before), (100, 500));
 }
