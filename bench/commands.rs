@@ -49,9 +49,12 @@ pub fn time_move(source: Rig, shape: &str) {
     target.sim_url.clone_from(&source.sim_url);
     let mut target = Rig(target);
     target.restart();
-    target.until_quiet();
+    let writes = || source.until_quiet() + target.until_quiet();
+    let (before, cpu) = (writes(), source.server_cpu() + target.server_cpu());
     let (wall, peak) = timed(&source.home, &format!("move --to-kubeconfig {}", target.kubeconfig.display()));
-    row(format!("Moving {shape}"), format!("{:.2} s, {peak:.0} MiB", wall.as_secs_f64()));
+    let cpu = source.server_cpu() + target.server_cpu() - cpu;
+    let servers = format!("{} writes, {cpu:.2?} of the API servers' and etcds' CPU", writes() - before);
+    row(format!("Moving {shape}"), format!("{:.2} s, {peak:.0} MiB; {servers}", wall.as_secs_f64()));
 }
 
 pub fn shapes() {

@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use drover_embedded::plane::Plane;
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::{
     Api,
@@ -56,9 +57,13 @@ impl Rig {
     }
 
     fn cpu(&self) -> Duration {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", self.manager.as_ref().unwrap().0.id())).unwrap();
-        let figures = threads.map(|thread| std::fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
-        Duration::from_nanos(figures.map(|line| line.split(' ').next().unwrap().parse::<u64>().unwrap()).sum())
+        cpu_of(self.manager.as_ref().unwrap().0.id())
+    }
+
+    /// That of the API server and etcd.
+    pub fn server_cpu(&self) -> Duration {
+        let plane = Plane::find(&self.home.path("home")).unwrap().unwrap();
+        ["kube-apiserver", "etcd"].map(|name| cpu_of(plane.daemon(name).running().unwrap().pid)).iter().sum()
     }
 
     /// The CPU and the writes run on until nothing is written any more.
@@ -108,6 +113,12 @@ impl Rig {
     pub fn resize(&self, replicas: u32) -> Cost {
         self.edit(json!({"replicas": replicas}))
     }
+}
+
+fn cpu_of(pid: impl std::fmt::Display) -> Duration {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    let figures = threads.map(|thread| std::fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
+    Duration::from_nanos(figures.map(|line| line.split(' ').next().unwrap().parse::<u64>().unwrap()).sum())
 }
 
 pub fn median(mut times: Vec<Duration>) -> Duration {
