@@ -6,7 +6,10 @@ mod ec2;
 mod gce;
 mod stand_in;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use drover_api::{ClusterSpec, ProviderChoice};
 use drover_provider::SecretData;
@@ -237,14 +240,18 @@ fn bad_input_shows_is_not_retried_in_a_loop_and_blocks_no_deletion<C: StandIn>()
     // GCE accepts such a launch, and its operation then fails.
     rig.kubectl("delete machine quota").ok();
     rig.ledger().faults = Faults { no_capacity: vec![C::TYPES[1]], ..Faults::default() };
+    let (began, before) = (Instant::now(), rig.ledger().calls.len());
     rig.apply(&[machine("full", json!({"vm": {"types": [C::TYPES[1]]}}))]);
     let full =
         until("full", || rig.get("machines/full"), |full| full["status"]["lastOperation"]["errorCode"] == "NoCapacity");
     assert!(full["status"]["phase"] == "Provisioning" && full["spec"]["providerID"].is_null(), "{full}");
     rig.until_quiet();
-    let before = rig.ledger().calls.len();
     std::thread::sleep(Duration::from_secs(3));
-    assert!(rig.ledger().calls.len() - before <= 12 && rig.running().is_empty());
+    // A zone that is full is left alone for at least five seconds, and a try takes a few calls.
+    let (calls, tries) =
+        (rig.ledger().calls[before..].to_vec(), C::ZONES.len() * (1 + began.elapsed().as_secs() as usize / 5));
+    let launches = calls.iter().filter(|call| *call == C::LAUNCH_CALL).count();
+    assert!(launches <= tries && calls.len() <= 10 * tries && rig.running().is_empty(), "{calls:?}");
     rig.delete_cluster_and_find_nothing();
 }
 
