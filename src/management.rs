@@ -65,7 +65,7 @@ impl Management {
         config.read_timeout = Some(Duration::from_secs(75));
         let namespace = target.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
         let url = config.cluster_url.to_string().trim_end_matches('/').to_owned();
-        Ok(Self { client: config.try_into()?, namespace, url })
+        Ok(Self { client: drover_controllers::client(config)?, namespace, url })
     }
 
     pub async fn require(target: &Target) -> Result<Self> {

@@ -17,6 +17,7 @@
 //! | `control_plane` | Cluster | which etcd member may join, leave or be disrupted |
 
 mod bootstrap;
+mod client;
 mod cluster;
 mod context;
 mod control_plane;
@@ -38,6 +39,7 @@ mod workload;
 
 use std::sync::Arc;
 
+pub use client::client;
 use drover_provider::Connector;
 pub use lease::Candidate;
 pub use pool::preview;

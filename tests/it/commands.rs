@@ -1,5 +1,7 @@
 //! The commands, as a person uses them.
 
+use std::io::{BufRead, BufReader};
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -30,7 +32,8 @@ fn a_simulated_cluster_is_created_stopped_started_and_deleted() {
 
     home.drover("stop").ok();
     assert_says(&home.drover("describe cluster demo").failed(1), &["drover start"]);
-    home.drover("start").ok();
+    // Neither the commands nor the manager take this host's own servers to the environment's proxy.
+    run(home.command("start").env("HTTPS_PROXY", "http://127.0.0.1:1"), "").ok();
     kube.kubectl("scale md demo-workers --replicas 6").ok();
     kube.until("machinedeployments/demo-workers", "Ready");
     assert!(before.iter().all(|node| nodes().contains(node)) && nodes().len() == 6, "{:?}", nodes());
@@ -39,6 +42,18 @@ fn a_simulated_cluster_is_created_stopped_started_and_deleted() {
     run(&mut home.command("delete cluster demo"), "n\n").failed(1);
     run(&mut home.command("delete cluster demo"), "y\n").ok();
     assert_eq!(kube.kubectl("get drover,secrets,nodes --all-namespaces -o name").ok(), "");
+}
+
+#[test]
+fn the_proxy_of_a_kubeconfig_is_used() {
+    let (home, proxy) = (Home::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut kubeconfig: Value = serde_json::from_str(&kubeconfig_for("https://127.0.0.1:1")).unwrap();
+    kubeconfig["clusters"][0]["cluster"]["proxy-url"] = json!(format!("http://{}", proxy.local_addr().unwrap()));
+    home.write("kubeconfig", kubeconfig.to_string());
+    let _asker = home.spawn(&mut home.command("describe cluster demo"), "describe.log");
+    proxy.set_nonblocking(true).unwrap();
+    let (asked, _) = until("it connects", || proxy.accept(), Result::is_ok).unwrap();
+    assert_says(&BufReader::new(asked).lines().next().unwrap().unwrap(), &["CONNECT 127.0.0.1:1 "]);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use drover_api::{
 };
 use k8s_openapi::api::{core::v1::ConfigMap, rbac::v1::RoleBinding};
 use kube::{
-    Api, Client, Config,
+    Api, Client,
     api::{DeleteParams, Patch, PatchParams},
 };
 use serde_json::json;
@@ -40,11 +40,12 @@ pub fn generate_certificate_key() -> String {
 
 pub async fn fetch_authorities(url: &str, token: &Token, certificate_key: &str) -> Result<Authorities> {
     // Nothing is sent to this server, and nothing of its answer is believed, until the signature has been checked.
-    let mut unverified =
-        Config::new(url.parse().map_err(|error| Error::Invalid(format!("the endpoint {url}: {error}")))?);
-    unverified.accept_invalid_certs = true;
-    let info =
-        api(Api::<ConfigMap>::namespaced(kubeconfig::client(unverified)?, "kube-public").get("cluster-info")).await?;
+    let mut unverified = Server { url: url.into(), authority: None }.kubeconfig("new", json!({}));
+    unverified["clusters"][0]["cluster"]["insecure-skip-tls-verify"] = json!(true);
+    let (client, _) = kubeconfig::open(&unverified.to_string())
+        .await
+        .map_err(|cause| Error::Invalid(format!("the endpoint {url} {cause}")))?;
+    let info = api(Api::<ConfigMap>::namespaced(client, "kube-public").get("cluster-info")).await?;
     let signed = Server::published(&info).filter(|_| is_signed_by(&info, token));
     let signed =
         signed.ok_or_else(|| Error::Unanswered("cluster-info is not signed with this cluster's token yet".into()))?;

@@ -21,7 +21,7 @@ pub fn chance() -> f64 {
 }
 
 pub fn connect(config: Config) -> kube::Result<Client> {
-    Client::try_from(config)
+    crate::client(config)
 }
 
 /// Runs a command in a container. Returns whether it succeeded, its output, and its complaints.

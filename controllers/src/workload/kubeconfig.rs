@@ -43,8 +43,8 @@ pub async fn open(text: &str) -> Result<(Client, Server), String> {
         Kubeconfig::from_yaml(text).map_err(|_| "does not hold a kubeconfig; check it with kubectl --kubeconfig")?;
     if let Some(field) = reaches_outside(&parsed) {
         return Err(format!(
-            "holds a kubeconfig with `{field}`, which would run a command or read a file; put a token or certificates \
-             inline, as `kubectl config view --minify --flatten` does"
+            "holds a kubeconfig with `{field}`, which would run a command, read a file or choose a proxy; put a token or \
+             certificates inline, as `kubectl config view --minify --flatten` does"
         ));
     }
     let context = parsed.contexts.iter().find(|context| Some(&context.name) == parsed.current_context.as_ref());
@@ -58,8 +58,8 @@ pub async fn open(text: &str) -> Result<(Client, Server), String> {
         .await
         .map_err(|error| unusable(&error))?;
     let url = &config.cluster_url;
-    let is_loopback = url.host().is_some_and(|host| ["localhost", "127.0.0.1", "[::1]"].contains(&host));
-    if !(url.scheme_str() == Some("https") || is_loopback)
+
+    if !(url.scheme_str() == Some("https") || crate::client::is_loopback(url))
         || url.authority().is_some_and(|host| host.as_str().contains('@'))
     {
         return Err("holds a kubeconfig whose server is not https, or has a user in its URL; mend that".into());
@@ -68,7 +68,7 @@ pub async fn open(text: &str) -> Result<(Client, Server), String> {
     Ok((client(config).map_err(|error| unusable(&error))?, server))
 }
 
-pub fn client(mut config: Config) -> kube::Result<Client> {
+fn client(mut config: Config) -> kube::Result<Client> {
     config.connect_timeout = Some(Duration::from_secs(5));
     config.read_timeout = Some(Duration::from_secs(75));
     // The client's own retries would sit out an eviction that a budget refuses, which is also a 429.
@@ -87,8 +87,10 @@ fn reaches_outside(config: &Kubeconfig) -> Option<&'static str> {
         ]
     });
     let clusters = config.clusters.iter().filter_map(|named| named.cluster.as_ref());
-    let authorities = clusters.map(|cluster| ("certificate-authority", cluster.certificate_authority.is_some()));
-    users.chain(authorities).find_map(|(field, set)| set.then_some(field))
+    let servers = clusters.flat_map(|cluster| {
+        [("certificate-authority", cluster.certificate_authority.is_some()), ("proxy-url", cluster.proxy_url.is_some())]
+    });
+    users.chain(servers).find_map(|(field, set)| set.then_some(field))
 }
 
 #[cfg(test)]
@@ -119,6 +121,14 @@ mod tests {
             let refusal = open(&kubeconfig).await.map(|_| ()).unwrap_err();
             assert!(refusal.contains("not https") && !refusal.contains("hunter2"), "{refusal}");
         }
+    }
+
+    #[tokio::test]
+    async fn a_kubeconfig_may_not_choose_a_proxy() {
+        let mut kubeconfig =
+            Server { url: "https://api.invalid".into(), authority: None }.kubeconfig("demo", json!({}));
+        kubeconfig["clusters"][0]["cluster"]["proxy-url"] = json!("http://127.0.0.1:1");
+        assert!(open(&kubeconfig.to_string()).await.map(|_| ()).unwrap_err().contains("`proxy-url`"));
     }
 
     #[tokio::test]

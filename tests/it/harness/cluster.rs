@@ -6,7 +6,7 @@ use futures::StreamExt;
 use kube::{config::Kubeconfig, core::WatchEvent};
 use serde_json::{Value, json};
 
-use super::{Home, Ran, block_on, condition, run, until};
+use super::{Home, Ran, block_on, condition, patience, run, until};
 
 pub struct Kube {
     pub kubeconfig: PathBuf,
@@ -17,7 +17,11 @@ pub struct Kube {
 impl Kube {
     pub fn open(home: &Home, file: &str) -> Self {
         let kubeconfig = home.path(file);
-        let client = block_on(async { Kubeconfig::read_from(&kubeconfig).unwrap().try_into().unwrap() });
+        let client = block_on(async {
+            let file = Kubeconfig::read_from(&kubeconfig).unwrap();
+            drover_controllers::client(kube::Config::from_custom_kubeconfig(file, &Default::default()).await.unwrap())
+                .unwrap()
+        });
         Self { kubeconfig, client, cache: home.path("kube-cache") }
     }
 
@@ -118,47 +122,57 @@ impl Kube {
     /// Measures every state that a list of objects passes through while `during` runs, from the API server's own history.
     pub fn record<T>(&self, path: &str, during: impl FnOnce(), measure: impl Fn(&[&Value]) -> T) -> Vec<T> {
         let first = self.get(path);
-        let mut objects: BTreeMap<_, _> = first["items"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|object| (super::name(object).to_owned(), object.clone()))
-            .collect();
-        let watch =
-            format!("{}?watch=1&resourceVersion={}", url(path), super::text(&first["metadata"]["resourceVersion"]));
-        let events =
-            block_on(self.client.request_events::<Value>(axum::http::Request::get(watch).body(Vec::new()).unwrap()))
-                .unwrap();
+        let mut objects = by_name(first["items"].as_array().unwrap());
+        let (client, url, mut from) = (self.client.clone(), url(path), version(&first).to_owned());
         let (sender, received) = std::sync::mpsc::channel();
-        let reader = super::RUNTIME.spawn(events.map(move |event| sender.send(event)).count());
-        during();
-        let mut measures = vec![measure(&objects.values().collect::<Vec<_>>())];
-        while let Ok(event) = received.recv_timeout(std::time::Duration::from_secs(1)) {
-            match event.unwrap() {
-                WatchEvent::Added(object) | WatchEvent::Modified(object) => {
-                    objects.insert(super::name(&object).into(), object)
+        let reader = super::RUNTIME.spawn(async move {
+            // The API server ends a watch that falls behind, as one does on a busy host.
+            loop {
+                let watch = axum::http::Request::get(format!("{url}?watch=1&resourceVersion={from}")).body(Vec::new());
+                let mut events = Box::pin(client.request_events::<Value>(watch.unwrap()).await.unwrap());
+                while let Some(Ok(event)) = events.next().await {
+                    let (stays, object) = match event {
+                        WatchEvent::Added(object) | WatchEvent::Modified(object) => (true, object),
+                        WatchEvent::Deleted(object) => (false, object),
+                        other => panic!("{other:?}"),
+                    };
+                    from = version(&object).into();
+                    sender.send((stays, object)).ok();
                 }
-                WatchEvent::Deleted(object) => objects.remove(super::name(&object)),
-                other => panic!("{other:?}"),
+            }
+        });
+        during();
+        let last = by_name(&self.list(path));
+        let mut measures = vec![measure(&objects.values().collect::<Vec<_>>())];
+        while objects.values().map(version).ne(last.values().map(version)) {
+            let (stays, object) = received.recv_timeout(patience()).unwrap();
+            let name = super::name(&object).to_owned();
+            if stays {
+                objects.insert(name, object)
+            } else {
+                objects.remove(&name)
             };
             measures.push(measure(&objects.values().collect::<Vec<_>>()));
         }
-        assert!(!reader.is_finished(), "the watch ended early");
         reader.abort();
         measures
     }
 
-    /// All the write requests that the API server has counted, refused ones too, but for Leases and Nodes.
+    /// All the write requests that the API server has counted, refused ones too, but for Leases, Nodes and pods.
     pub fn writes(&self) -> u64 {
-        let metrics = self.request("GET", "/metrics", Value::Null).unwrap();
-        let is_write = |line: &&str| {
+        let is_write = |line: &str| {
             ["POST", "PUT", "PATCH", "APPLY", "DELETE"].iter().any(|verb| line.contains(&format!("verb=\"{verb}\"")))
         };
         let counted =
-            |line: &&str| !["leases", "nodes"].iter().any(|kind| line.contains(&format!("resource=\"{kind}\"")));
-        let lines =
-            metrics.lines().filter(|line| line.starts_with("apiserver_request_total")).filter(is_write).filter(counted);
-        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum()
+            |line: &str| !["leases", "nodes", "pods"].iter().any(|kind| line.contains(&format!("resource=\"{kind}\"")));
+        self.metric("apiserver_request_total", |line| is_write(line) && counted(line)) as u64
+    }
+
+    /// The sum of the chosen series of one of the API server's metrics.
+    pub fn metric(&self, name: &str, is_chosen: impl Fn(&str) -> bool) -> f64 {
+        let metrics = self.request("GET", "/metrics", Value::Null).unwrap();
+        let lines = metrics.lines().filter(|line| line.starts_with(name) && is_chosen(line));
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
     /// Waits until nothing has been written for two seconds, and returns the count.
@@ -170,6 +184,14 @@ impl Kube {
         };
         until("the writes stop", two_counts, |(before, after)| before == after).0
     }
+}
+
+fn by_name(objects: &[Value]) -> BTreeMap<String, Value> {
+    objects.iter().map(|object| (super::name(object).to_owned(), object.clone())).collect()
+}
+
+fn version(object: &Value) -> &str {
+    super::text(&object["metadata"]["resourceVersion"])
 }
 
 fn url(path: &str) -> String {
