@@ -111,6 +111,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
 fn report<'a>(strays: impl Iterator<Item = &'a Vm>) -> RelistStatus {
     let mut ids = Vec::from_iter(strays.map(|vm| vm.provider_id.as_str()));
     ids.sort_unstable();
+    ids.dedup();
     RelistStatus {
         stray_count: ids.len() as u32,
         digest: (!ids.is_empty()).then(|| names::digest(&ids, 16)),

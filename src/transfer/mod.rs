@@ -65,29 +65,28 @@ pub async fn run(target: &Target, options: MoveOptions) -> Result<()> {
 async fn carry(cluster: Cluster, source: &Place<'_>, target: &Place<'_>, progress: &mut Progress) -> Result<()> {
     let name = &cluster.name_any();
     let namesake = target.namesake(&cluster).await?;
-    let original = if stage(&cluster) == Some(keys::MOVED) {
+    if stage(&cluster) == Some(keys::MOVED) {
         ensure!(namesake.is_some(), "it has been moved to another target; name that one");
-        Bundle::read(source.0, name).await?
     } else {
-        hand_over(&cluster, namesake.as_ref(), source, target, progress).await?
-    };
+        hand_over(&cluster, namesake.as_ref(), source, target, progress).await?;
+    }
     progress.update("resuming in the target".into());
     target.resume_pools(name).await?;
     if stage(&target.0.named(name).await?) == Some(ARRIVING) {
         target.set_stage(name, None).await?;
     }
     progress.update("releasing the source".into());
-    source.release(&original).await
+    source.release(&Bundle::read(source.0, name).await?).await
 }
 
-/// Copies and verifies the Cluster, and marks it as moved. Returns what is left in the source.
+/// Copies and verifies the Cluster, and marks it as moved.
 async fn hand_over(
     cluster: &Cluster,
     namesake: Option<&Cluster>,
     source: &Place<'_>,
     target: &Place<'_>,
     progress: &mut Progress,
-) -> Result<Bundle> {
+) -> Result<()> {
     let name = &cluster.name_any();
     ensure!(cluster.spec.provider != ProviderChoice::Local {}, "local nodes can be managed from this host only");
     ensure!(stage(cluster) != Some(ARRIVING), "it is only the copy from an unfinished move; move the original");
@@ -117,8 +116,7 @@ async fn hand_over(
     let answers = cluster.verdict().is_some_and(|own| own.ready == Truth::True);
     ensure!(verdict.ready == Truth::True || !answers, "the target's manager cannot reach its API server");
     // From here on the target may act, so the source must never resume.
-    source.set_stage(name, Some(keys::MOVED)).await?;
-    Ok(original)
+    source.set_stage(name, Some(keys::MOVED)).await
 }
 
 /// Pauses a Cluster that is at rest. Steps that are under way are tied to uids, which a copy does not keep.

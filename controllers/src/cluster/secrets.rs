@@ -117,9 +117,12 @@ impl<'a> Secrets<'a> {
         let protected = if self.cluster.is_protected() { self.own_names() } else { Vec::new() };
         let wanted: Vec<_> =
             kubeconfig.into_iter().chain(self.credentials_name()).chain(&protected).filter(|_| hold).collect();
-        // Every cluster asks at each start and relist, and etcd would read all the namespace's Secrets for each.
+        // Every cluster asks at each start and relist, and etcd would read all the namespace's Secrets for each. Only
+        // an edit or a deletion lets go of one, and must see the latest marks.
+        let observed = self.cluster.status.as_ref().and_then(|status| status.observed_generation);
+        let may_release = !hold || observed.unwrap_or(1) != self.cluster.metadata.generation.unwrap_or(1);
         let filter = ListParams::default().labels(&mark);
-        let marked = api(self.api.list_metadata(&if hold { list::cached(filter) } else { filter })).await?.items;
+        let marked = api(self.api.list_metadata(&if may_release { filter } else { list::cached(filter) })).await?.items;
         let is_held = |name: &String| {
             marked.iter().any(|secret| secret.name_any() == *name && keys::has_finalizer(&secret.metadata, &mark))
         };

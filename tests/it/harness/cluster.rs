@@ -144,8 +144,12 @@ impl Kube {
         during();
         let last = by_name(&self.list(path));
         let mut measures = vec![measure(&objects.values().collect::<Vec<_>>())];
-        while objects.values().map(version).ne(last.values().map(version)) {
-            let (stays, object) = received.recv_timeout(patience()).unwrap();
+        let mut has_caught_up = false;
+        loop {
+            has_caught_up |= objects.values().map(version).eq(last.values().map(version));
+            // Objects may have come and gone since the last lasting change.
+            let wait = if has_caught_up { std::time::Duration::from_secs(1) } else { patience() };
+            let Ok((stays, object)) = received.recv_timeout(wait) else { break };
             let name = super::name(&object).to_owned();
             if stays {
                 objects.insert(name, object)
@@ -154,6 +158,7 @@ impl Kube {
             };
             measures.push(measure(&objects.values().collect::<Vec<_>>()));
         }
+        assert!(has_caught_up, "the watch never showed the last state");
         reader.abort();
         measures
     }
