@@ -1,10 +1,18 @@
 //! The commands, as a person uses them.
 
-use std::io::{BufRead, BufReader};
+use std::{
+    io::{BufRead, BufReader},
+    process::Command,
+};
 
 use serde_json::{Value, json};
 
 use crate::harness::*;
+
+/// The host may exempt loopback from every proxy.
+fn unexempt(command: &mut Command) -> &mut Command {
+    command.env_remove("NO_PROXY").env_remove("no_proxy")
+}
 
 #[test]
 fn a_simulated_cluster_is_created_stopped_started_and_deleted() {
@@ -33,7 +41,7 @@ fn a_simulated_cluster_is_created_stopped_started_and_deleted() {
     home.drover("stop").ok();
     assert_says(&home.drover("describe cluster demo").failed(1), &["drover start"]);
     // Neither the commands nor the manager take this host's own servers to the environment's proxy.
-    run(home.command("start").env("HTTPS_PROXY", "http://127.0.0.1:1"), "").ok();
+    run(unexempt(&mut home.command("start")).env("HTTPS_PROXY", "http://127.0.0.1:1"), "").ok();
     kube.kubectl("scale md demo-workers --replicas 6").ok();
     kube.until("machinedeployments/demo-workers", "Ready");
     assert!(before.iter().all(|node| nodes().contains(node)) && nodes().len() == 6, "{:?}", nodes());
@@ -50,7 +58,7 @@ fn the_proxy_of_a_kubeconfig_is_used() {
     let mut kubeconfig: Value = serde_json::from_str(&kubeconfig_for("https://127.0.0.1:1")).unwrap();
     kubeconfig["clusters"][0]["cluster"]["proxy-url"] = json!(format!("http://{}", proxy.local_addr().unwrap()));
     home.write("kubeconfig", kubeconfig.to_string());
-    let _asker = home.spawn(&mut home.command("describe cluster demo"), "describe.log");
+    let _asker = home.spawn(unexempt(&mut home.command("describe cluster demo")), "describe.log");
     proxy.set_nonblocking(true).unwrap();
     let (asked, _) = until("it connects", || proxy.accept(), Result::is_ok).unwrap();
     assert_says(&BufReader::new(asked).lines().next().unwrap().unwrap(), &["CONNECT 127.0.0.1:1 "]);

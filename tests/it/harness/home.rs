@@ -88,8 +88,6 @@ impl Home {
         command
             .env("KUBECACHEDIR", self.path("kube-cache"))
             .env_remove("KUBERNETES_SERVICE_HOST")
-            .env_remove("NO_PROXY")
-            .env_remove("no_proxy")
             .env("AWS_EC2_METADATA_DISABLED", "true");
         command
     }
