@@ -54,9 +54,12 @@ impl<K: Stored> Store<K> {
                 self.watch(namespace).await
             };
             let Err(error) = attempt.await;
-            // The server no longer has the changes that we have missed.
-            must_list |= error.code() == Some(410);
-            tracing::warn!(kind = %K::kind(&()), %error, "cannot watch; if the kind is unknown, run `drover init`");
+            if error.code() == Some(410) {
+                tracing::debug!(kind = %K::kind(&()), "the server no longer has the changes that we have missed");
+                must_list = true;
+            } else {
+                tracing::warn!(kind = %K::kind(&()), %error, "cannot watch; if the kind is unknown, run `drover init`");
+            }
             if now() > began + SILENCE {
                 backoff = Backoff::default();
             }
