@@ -24,7 +24,13 @@ pub fn client(config: Config) -> kube::Result<Client> {
             .any(|name| std::env::var(name).is_ok_and(|set| set.parse().ok().as_ref() == Some(proxy)))
     };
     if config.proxy_url.as_ref().is_some_and(|proxy| !(is_loopback(&config.cluster_url) && is_ambient(proxy))) {
-        return Client::try_from(config);
+        return Client::try_from(config).map_err(|error| match error {
+            // Its message quotes the URL, which may hold a password.
+            kube::Error::ProxyProtocolUnsupported { .. } => {
+                kube::Error::Service("the proxy's URL must start with http://, https:// or socks5://".into())
+            }
+            other => other,
+        });
     }
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
@@ -42,4 +48,17 @@ pub fn client(config: Config) -> kube::Result<Client> {
         .map_err(BoxError::from)
         .service(Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector));
     Ok(Client::new(service, config.default_namespace))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_proxy_that_cannot_be_used_is_not_quoted() {
+        let proxy_url = "me:hunter2@127.0.0.1:1".parse().ok();
+        let config = Config { proxy_url, ..Config::new("https://127.0.0.1:1".parse().unwrap()) };
+        let refusal = client(config).map(drop).unwrap_err().to_string();
+        assert!(refusal.contains("must start with") && !refusal.contains("hunter2"), "{refusal}");
+    }
 }

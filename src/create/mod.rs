@@ -127,7 +127,7 @@ async fn prepare_local(blueprint: &Blueprint) -> Result<()> {
 /// Simulated VMs become Nodes of the embedded plane itself.
 fn plane_secret(plane: &Plane, blueprint: &Blueprint) -> Result<serde_json::Value> {
     // With the Cluster's name on it, `delete cluster` knows that it may go too.
-    let metadata = json!({"name": blueprint.cluster.kubeconfig_secret(), "labels": {drover_api::keys::MADE_FOR_LABEL: blueprint.cluster.name_any()}});
+    let metadata = json!({"name": blueprint.cluster.kubeconfig_secret(), "labels": {keys::MADE_FOR_LABEL: blueprint.cluster.name_any()}});
     let data = json!({keys::KUBECONFIG_KEY: std::fs::read_to_string(plane.kubeconfig())?});
     Ok(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data}))
 }

@@ -55,7 +55,6 @@ pub fn status(seen: &Observed, mut report: Report) -> MachineStatus {
         _ if seen.record.is_none() => (None, Vec::new()),
         _ => (before.node_ref.clone(), before.addresses.clone()),
     };
-
     let is_repair = report.doing.is_some_and(|(kind, _)| kind == OperationKind::Repair);
     let requested_by = keys::annotation(meta, keys::REQUESTED_BY).filter(|_| !is_repair).or(last_editor(meta));
     MachineStatus {

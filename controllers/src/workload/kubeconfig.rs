@@ -58,7 +58,6 @@ pub async fn open(text: &str) -> Result<(Client, Server), String> {
         .await
         .map_err(|error| unusable(&error))?;
     let url = &config.cluster_url;
-
     if !(url.scheme_str() == Some("https") || crate::client::is_loopback(url))
         || url.authority().is_some_and(|host| host.as_str().contains('@'))
     {
