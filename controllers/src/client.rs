@@ -56,8 +56,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_proxy_that_cannot_be_used_is_not_quoted() {
-        let proxy_url = "me:hunter2@127.0.0.1:1".parse().ok();
-        let config = Config { proxy_url, ..Config::new("https://127.0.0.1:1".parse().unwrap()) };
+        let mut config = Config::new("https://127.0.0.1:1".parse().unwrap());
+        config.proxy_url = Some("me:hunter2@127.0.0.1:1".parse().unwrap());
         let refusal = client(config).map(drop).unwrap_err().to_string();
         assert!(refusal.contains("must start with") && !refusal.contains("hunter2"), "{refusal}");
     }
