@@ -266,7 +266,10 @@ mod tests {
     fn state_after(answer: Result<Vec<Vm>, Error>, age: SignedDuration) -> Option<VmState> {
         let mut memory = Memory::default();
         memory.ask("sim://a", Want::Terminate, Timestamp::UNIX_EPOCH);
-        memory.states(&["sim://a".into()], &answer, LAG, Timestamp::UNIX_EPOCH + age).remove("sim://a")
+        let (ids, asked) = (vec!["sim://a".to_owned()], Timestamp::UNIX_EPOCH + age);
+        let states = memory.states(&ids, &answer, LAG, asked);
+        memory.learn(ids, &states, answer.as_ref().err(), asked);
+        memory.sighting("sim://a").state
     }
 
     #[test]

@@ -165,19 +165,16 @@ impl Kube {
 
     /// All the write requests that the API server has counted, refused ones too, but for Leases, Nodes and pods.
     pub fn writes(&self) -> u64 {
-        let is_write = |line: &str| {
+        let metrics = self.request("GET", "/metrics", Value::Null).unwrap();
+        let is_write = |line: &&str| {
             ["POST", "PUT", "PATCH", "APPLY", "DELETE"].iter().any(|verb| line.contains(&format!("verb=\"{verb}\"")))
         };
-        let counted =
-            |line: &str| !["leases", "nodes", "pods"].iter().any(|kind| line.contains(&format!("resource=\"{kind}\"")));
-        self.metric("apiserver_request_total", |line| is_write(line) && counted(line)) as u64
-    }
-
-    /// The sum of the chosen series of one of the API server's metrics.
-    pub fn metric(&self, name: &str, is_chosen: impl Fn(&str) -> bool) -> f64 {
-        let metrics = self.request("GET", "/metrics", Value::Null).unwrap();
-        let lines = metrics.lines().filter(|line| line.starts_with(name) && is_chosen(line));
-        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        let counted = |line: &&str| {
+            !["leases", "nodes", "pods"].iter().any(|kind| line.contains(&format!("resource=\"{kind}\"")))
+        };
+        let lines =
+            metrics.lines().filter(|line| line.starts_with("apiserver_request_total")).filter(is_write).filter(counted);
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64).sum()
     }
 
     /// Waits until nothing has been written for two seconds, and returns the count.
