@@ -111,6 +111,7 @@ impl World {
                 image_id: request.image_id.clone(),
                 launched_at: now(),
                 tags: request.vm.tags.clone(),
+                state_reason: None,
             };
             let (launch, member, version) = (launch.clone(), member.clone(), request.version);
             let (ailment, was_harmed, is_restarting, has_joined) = Default::default();

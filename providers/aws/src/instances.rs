@@ -59,6 +59,7 @@ impl Scope<'_> {
                 .filter(|(key, value)| !is_ours(key, value))
                 .map(|(key, value)| (key.into(), value.into()))
                 .collect(),
+            state_reason: instance.state_reason().and_then(|reason| reason.message.clone()),
         })
     }
 

@@ -80,6 +80,7 @@ impl Provider for Account {
             zones,
             boot,
             account: Some(self.id.clone()),
+            registers_at_launch: true,
         })
     }
 

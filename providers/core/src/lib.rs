@@ -3,24 +3,33 @@
 //! Every call takes a batch, is safe to repeat, and touches only the VMs of the cluster that it names.
 //! [`conformance`] checks that a provider keeps these promises.
 
+mod boot;
 pub mod conformance;
 mod error;
 pub mod firewall;
 pub mod limit;
+mod preflight;
 pub mod stock;
 mod types;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
+pub use boot::*;
 use drover_api::{Cluster, Image, SignedDuration};
 pub use error::*;
+pub use preflight::*;
 pub use types::*;
 
 #[async_trait]
 pub trait Provider: Send + Sync {
     /// How long after its launch a VM may be missing from reads. Until then, absent does not mean gone.
     fn listing_lag(&self) -> SignedDuration;
+
+    /// `None` for a provider whose VMs cost nothing.
+    fn preflight(&self) -> Option<&dyn Preflight> {
+        None
+    }
 
     /// Makes what the cluster needs before its first VM, or finds that it is there.
     async fn ensure_infrastructure(&self, cluster: &ClusterRef) -> Result<Infrastructure>;
@@ -31,6 +40,11 @@ pub trait Provider: Send + Sync {
     /// Leads the cluster's endpoint to these VMs, and to no others.
     async fn set_api_servers(&self, _cluster: &ClusterRef, _ids: &[String]) -> Result<()> {
         Ok(())
+    }
+
+    /// Those of these VMs that some load balancer of the cluster does not send traffic to yet.
+    async fn unserved_api_servers(&self, _cluster: &ClusterRef, _ids: &[String]) -> Result<Vec<String>> {
+        Ok(Vec::new())
     }
 
     /// Looks a type and an image up in the catalogue. `None` asks for the provider's own choice.

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, fmt};
 
 use drover_api::{Cluster, ClusterSpec, Role, Timestamp, Version, VmConfig, keys};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+
+use crate::BootProfile;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClusterRef {
@@ -33,6 +34,10 @@ pub struct Infrastructure {
     pub boot: BootProfile,
     /// Where the Cluster's spec does not name the account, the one that the credentials led to.
     pub account: Option<String>,
+    /// The load balancer takes minutes to serve a new target, so a control plane VM is added as soon as it exists.
+    /// Otherwise it is added once it has joined.
+    #[serde(default)]
+    pub registers_at_launch: bool,
 }
 
 /// Where the API server is reached, as `host:port`.
@@ -40,21 +45,6 @@ pub struct Infrastructure {
 pub struct Endpoint {
     pub for_nodes: String,
     pub for_clients: String,
-}
-
-/// What the one boot script must know about a provider's VMs.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct BootProfile {
-    /// Shell that sets `provider_id`, `node_name` and `zone`. VMs share their user data, so each must find out its own.
-    pub identity: String,
-    /// The image may lack containerd.
-    pub installs_runtime: bool,
-    /// Fields to merge into kubeadm's documents, by kind.
-    pub kubeadm: BTreeMap<String, Value>,
-    /// Manifests to apply once `kubeadm init` has run.
-    pub manifests: Vec<String>,
-    /// An image that Nodes have or can pull. Tasks on a Node run the Node's own programs in it, so any will do.
-    pub task_image: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -109,6 +99,9 @@ pub struct Vm {
     pub launched_at: Timestamp,
     /// Without drover's own.
     pub tags: BTreeMap<String, String>,
+    /// The cloud's own words for why the VM has stopped or ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state_reason: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -74,6 +74,7 @@ impl Scope<'_> {
             image_id: image.and_then(|item| item.value).unwrap_or_default(),
             launched_at: instance.creation_timestamp.and_then(|time| time.parse().ok()).unwrap_or_else(Timestamp::now),
             tags: instance.labels.clone().into_iter().filter(|(key, _)| !key.starts_with("drover-")).collect(),
+            state_reason: instance.status_message,
         };
         let labels = InstancesSetLabelsRequest::new()
             .set_labels(instance.labels)

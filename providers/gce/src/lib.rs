@@ -65,7 +65,8 @@ impl Provider for Project {
             scope.settings.project
         );
         let endpoint = drover_provider::firewall::endpoint(&cluster.spec, &addresses);
-        Ok(Infrastructure { endpoint, zones, boot: stock::boot_profile(&cluster.spec, identity), account: None })
+        let boot = stock::boot_profile(&cluster.spec, identity);
+        Ok(Infrastructure { endpoint, zones, boot, account: None, registers_at_launch: false })
     }
 
     async fn delete_infrastructure(&self, cluster: &ClusterRef) -> Result<()> {

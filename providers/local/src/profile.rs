@@ -58,5 +58,6 @@ pub fn boot(network: &Network, cache: &Cache) -> BootProfile {
         installs_runtime: false,
         manifests: vec![dns],
         task_image: format!("{REPOSITORY}/pause:3.10"),
+        console_is_free: true,
     }
 }

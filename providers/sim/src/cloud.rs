@@ -186,6 +186,7 @@ impl State {
                 image_id: image.clone(),
                 launched_at: Timestamp::now(),
                 tags: request.vm.tags.clone(),
+                state_reason: None,
             };
             self.store(SimVm {
                 id,

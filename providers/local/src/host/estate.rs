@@ -135,6 +135,7 @@ impl Estate {
                 image_id: IMAGE.into(),
                 launched_at: Timestamp::now(),
                 tags: request.vm.tags.clone(),
+                state_reason: None,
             };
             Sandbox { vm, role: request.role, slot, pods }
         };

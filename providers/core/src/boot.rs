@@ -1,0 +1,24 @@
+//! What the boot script must know about a provider's VMs.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// How a provider's VMs differ as they boot. All providers share one boot script.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BootProfile {
+    /// Shell that sets `provider_id`, `node_name` and `zone`. VMs share their user data, so each must find out its own.
+    pub identity: String,
+    /// The image may lack containerd.
+    pub installs_runtime: bool,
+    /// Fields to merge into kubeadm's documents, by kind.
+    pub kubeadm: BTreeMap<String, Value>,
+    /// Manifests to apply once `kubeadm init` has run.
+    pub manifests: Vec<String>,
+    /// An image that Nodes have or can pull. Tasks on a Node run the Node's own programs in it, so any will do.
+    pub task_image: String,
+    /// Reading a console uses up no rate limit, so it can be done often.
+    #[serde(default)]
+    pub console_is_free: bool,
+}
