@@ -177,9 +177,16 @@ pub struct Shape {
     /// The project, for gce
     #[arg(long, required_if_eq("provider", "gce"))]
     pub project: Option<String>,
-    /// The version of all the Nodes
-    #[arg(long, default_value_t = Version::DEFAULT, value_name = "VERSION")]
-    pub kubernetes_version: Version,
+    #[arg(long, value_name = "VERSION", help = format!(
+        "The version of all the Nodes [default: ${}, or else {} on a cloud, the newest that this host can fetch on \
+         local, and the embedded plane's on sim]",
+        crate::versions::VARIABLE,
+        Version::CLOUD_DEFAULT
+    ))]
+    pub kubernetes_version: Option<Version>,
+    /// The instance type of all the VMs. With several, the first that has capacity [default: the provider's choice]
+    #[arg(long, value_delimiter = ',', value_name = "TYPES")]
+    pub vm_type: Vec<String>,
     /// 1, 3 or 5 [default: 1; sim has none]
     #[arg(long, value_name = "N")]
     pub control_plane_machine_count: Option<u32>,
@@ -384,6 +391,9 @@ pub struct ManagerOptions {
     /// The simulated cloud that provider sim uses
     #[arg(long, value_name = "URL")]
     pub sim_endpoint: Option<reqwest::Url>,
+    /// The versions and SHA-256 sums of what cloud VMs install [default: those of config/node-programs.yaml]
+    #[arg(long, env = crate::manager::NODE_PROGRAMS, value_name = "FILE")]
+    pub node_programs: Option<PathBuf>,
     /// Also run the repairer this often, where no CronJob does
     #[arg(long, value_name = "DURATION")]
     pub repair_every: Option<Span>,

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use drover_api::{Activity, CloudProvider, Cluster, ProviderChoice, patch_as};
+use drover_api::{Activity, CloudProvider, Cluster, ProviderChoice, Span, patch_as};
 use drover_controllers::leftovers;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
@@ -59,7 +59,12 @@ pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOp
             "Delete it?"
         })?;
     }
+    delete(&management, &cluster, timeout).await
+}
 
+/// Lifts a cluster's protection, deletes it, and waits until it has gone.
+pub async fn delete(management: &Management, cluster: &Cluster, timeout: Span) -> Result<()> {
+    let name = cluster.name_any();
     let clusters = management.api::<Cluster>();
     if cluster.spec.deletion_protection {
         let params = patch_as(field_manager());

@@ -33,6 +33,8 @@ struct Branch {
     version: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     children: Vec<Branch>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    warnings: Vec<String>,
 }
 
 pub async fn run(target: &Target, name: &str, json: bool) -> Result<()> {
@@ -43,7 +45,11 @@ pub async fn run(target: &Target, name: &str, json: bool) -> Result<()> {
     }
     let mut rows = Vec::new();
     flatten(&tree, format!("{}/{}", tree.kind, tree.name), "", &mut rows);
-    terminal::print(&terminal::table(["NAME", "AVAILABLE", "VERSION", "STATUS", "SINCE", "MESSAGE"], rows))
+    terminal::print(&terminal::table(["NAME", "AVAILABLE", "VERSION", "STATUS", "SINCE", "MESSAGE"], rows))?;
+    for warning in &tree.warnings {
+        eprintln!("warning: {warning}; see `drover upgrade cluster {name} --help`");
+    }
+    Ok(())
 }
 
 fn tree(family: &Family) -> Branch {
@@ -74,7 +80,9 @@ fn tree(family: &Family) -> Branch {
         Branch { children, ..pool_branch(deployment, &deployment.spec.pool, deployment.status.as_ref()) }
     });
     let status = family.cluster.status.as_ref();
+    let running = family.machines.iter().filter_map(|machine| Some(machine.status.as_ref()?.applied.as_ref()?.version));
     Branch {
+        warnings: crate::versions::warnings(running.chain(status.and_then(|status| status.version))),
         version: status.and_then(|status| Some(status.version?.to_string())),
         children: deployments.chain(sets_of(None)).chain(machines_of(None)).collect(),
         ..branch("Cluster", family.cluster.meta(), status.map(|status| &status.conditions[..]))

@@ -12,13 +12,14 @@ use drover_embedded::{
 use drover_provider_local::Local;
 use kube::{Api, core::DeserializeGuard};
 
-use crate::{cli::Target, install, local_host, management::Management, terminal::Progress};
+use crate::{cli::Target, install, local_host, management::Management, manager, terminal::Progress};
 
 /// Starts whatever part of the plane is not running.
 pub async fn start(target: &Target, with_manager: bool) -> Result<(Plane, Management)> {
     require_linux()?;
     let (home, cache) = (drover_embedded::home()?, Cache::open()?);
-    let plane = Plane::find_or_create(&home, &cache, &Version::DEFAULT.to_string()).await?;
+    let node_programs = node_programs_flag()?;
+    let plane = Plane::find_or_create(&home, &cache, &plane_version().await?.to_string()).await?;
     fetch(&cache, &plane.settings.kubernetes_version).await?;
     let management = Management::of_plane(&plane, target).await?;
     let _turn = files::lock(plane.directory()).await?;
@@ -34,7 +35,9 @@ pub async fn start(target: &Target, with_manager: bool) -> Result<(Plane, Manage
             // The plane has one user, and the manager's identity is that user's own.
             let arguments =
                 ["manager", "--kubeconfig=kubeconfig", "--ambient-namespaces=*", "--repair-every=1m", &providers, &sim];
-            plane.daemon("manager").start(&std::env::current_exe()?, arguments)?;
+            plane
+                .daemon("manager")
+                .start(&std::env::current_exe()?, arguments.into_iter().chain(node_programs.as_deref()))?;
         }
         Ok(())
     };
@@ -44,6 +47,22 @@ pub async fn start(target: &Target, with_manager: bool) -> Result<(Plane, Manage
         Progress::during(format!("Starting the embedded management plane in {}", home.display()), start).await?;
     }
     Ok((plane, management))
+}
+
+/// The version that the plane has, or will be made with.
+pub async fn plane_version() -> Result<Version> {
+    match Plane::find(&drover_embedded::home()?)? {
+        Some(plane) => Ok(plane.settings.kubernetes_version.parse()?),
+        None => crate::versions::for_new_plane(&Cache::open()?).await,
+    }
+}
+
+/// The manager runs in the background and in another directory, so the file is checked and named in full here.
+fn node_programs_flag() -> Result<Option<String>> {
+    let Some(file) = std::env::var_os(manager::NODE_PROGRAMS) else { return Ok(None) };
+    let file = std::path::absolute(file).context(manager::NODE_PROGRAMS)?;
+    manager::read_node_programs(&file).context(manager::NODE_PROGRAMS)?;
+    Ok(Some(format!("--node-programs={}", file.display())))
 }
 
 pub async fn fetch(cache: &Cache, version: &str) -> Result<PathBuf> {
@@ -124,9 +143,14 @@ pub async fn stop() -> Result<()> {
 
 pub async fn kubectl(target: &Target, arguments: &[OsString]) -> Result<()> {
     let plane = Plane::find(&drover_embedded::home()?)?;
-    let version =
-        plane.as_ref().map_or_else(|| Version::DEFAULT.to_string(), |plane| plane.settings.kubernetes_version.clone());
-    let program = fetch(&Cache::open()?, &version).await?.join("kubectl");
+    let cache = Cache::open()?;
+    // Without a plane, any kubectl that is here saves asking the source at each call.
+    let fetched = cache.fetched_releases().iter().filter_map(|name| name.parse::<Version>().ok()).max();
+    let version = match fetched {
+        Some(version) if plane.is_none() => version,
+        _ => plane_version().await?,
+    };
+    let program = fetch(&cache, &version.to_string()).await?.join("kubectl");
     let kubeconfig = match &plane {
         _ if !target.embedded => target.kubeconfig.clone(),
         Some(plane) => Some(plane.kubeconfig()),

@@ -21,6 +21,7 @@ mod rollout;
 mod terminal;
 mod transfer;
 mod upgrade;
+mod versions;
 
 use std::{io::Write, process::ExitCode};
 

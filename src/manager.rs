@@ -1,10 +1,11 @@
 //! The two commands that run until they are stopped: `manager` and `sim`.
 
-use std::{io::IsTerminal, os::unix::process::CommandExt, sync::Arc};
+use std::{io::IsTerminal, os::unix::process::CommandExt, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use drover_controllers::Candidate;
 use drover_embedded::Identity;
+use drover_provider::programs::NodePrograms;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
@@ -14,8 +15,18 @@ use crate::{
     providers::Granted,
 };
 
+/// Stands in for `--node-programs`, which is how the embedded manager is told.
+pub const NODE_PROGRAMS: &str = "DROVER_NODE_PROGRAMS";
+
+pub fn read_node_programs(file: &Path) -> Result<NodePrograms> {
+    let text = crate::manifest::text(file);
+    let table = text.and_then(|text| NodePrograms::parse(&text).map_err(anyhow::Error::msg));
+    table.with_context(|| format!("cannot read {} as a copy of config/node-programs.yaml", file.display()))
+}
+
 pub async fn run(target: &Target, options: ManagerOptions) -> Result<()> {
     start_logging(options.log_format.is_some());
+    let programs = options.node_programs.as_deref().map(read_node_programs).transpose()?.unwrap_or_default();
     let management = Management::require(target).await?;
     if let Some(address) = options.metrics_bind_address {
         crate::probes::start(address).await?;
@@ -27,7 +38,7 @@ pub async fn run(target: &Target, options: ManagerOptions) -> Result<()> {
     let lead = async {
         candidate.acquire(Identity::has_ended).await;
         options.repair_every.map(|period| tokio::spawn(crate::repair::every(period, client.clone(), scope.clone())));
-        let controllers = tokio::spawn(drover_controllers::run(client, Arc::new(granted), scope.clone()));
+        let controllers = tokio::spawn(drover_controllers::run(client, Arc::new(granted), programs, scope.clone()));
         tokio::select! {
             () = candidate.keep() => {}
             // A leader without controllers must not keep the standby waiting.

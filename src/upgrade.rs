@@ -67,8 +67,9 @@ impl Releases for Fetchable {
     }
 
     async fn newest(&self, minor: u16) -> Result<Version> {
-        let known = self.0.releases_of(minor).await?;
-        known.iter().filter_map(|version| version.parse().ok()).max().context("there is none")
+        let known = self.0.releases(minor).await?;
+        let versions = known.iter().filter_map(|version| version.parse::<Version>().ok());
+        versions.filter(|version| version.minor == minor).max().context("there is none")
     }
 }
 
@@ -104,8 +105,12 @@ pub async fn run(target: &Target, name: &str, options: UpgradeOptions) -> Result
     } else {
         upgrade.check(&steps, &releases, &ignored.collect::<Vec<_>>()).await?
     };
+    let warnings = crate::versions::warnings([options.to]);
+    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     match () {
-        () if options.output.is_json() => terminal::print_json(&json!({"steps": steps, "problems": problems}))?,
+        () if options.output.is_json() => {
+            terminal::print_json(&json!({"steps": steps, "problems": problems, "warnings": warnings}))?
+        }
         () if steps.is_empty() => terminal::print(&format!("Cluster {name} is at {} already.", options.to))?,
         () => terminal::print(&table(&steps))?,
     }

@@ -77,6 +77,9 @@ pub struct Forbidden {
     pub message: String,
 }
 
+/// The reason with which settings are refused that their version no longer takes.
+pub const REMOVED_FLAG: &str = "RemovedFlag";
+
 const UNSET: &str = "unset";
 /// Beside the version, the settings that can be changed on a running node.
 const ON_THE_NODE: &[&str] = &["bootstrap.kubeletArgs", "bootstrap.kubeadm"];
@@ -104,6 +107,9 @@ impl<'a> Wanted<'a> {
                 reason: "VersionSkew",
                 message: format!("version: {} → {}: {why}", actual.applied.version, self.config.version),
             });
+        }
+        if let Some(message) = self.config.removed_flag_error(self.config.version) {
+            return Err(Forbidden { reason: REMOVED_FLAG, message });
         }
         let method = match (worst.need, self.config.policy()) {
             _ if !actual.has_joined => Method::Recreate,
@@ -263,6 +269,7 @@ mod tests {
             (json!({"version": "v1.34.3", "bootstrap": {"postCommands": ["true"]}}), new_vm),
             (json!({"version": "v1.35.0"}), skew),
             (json!({"version": "v1.30.0"}), skew),
+            (json!({"version": "v1.34.3", "bootstrap": {"kubeletArgs": {"cloud-config": "a"}}}), [REMOVED_FLAG; 3]),
         ];
         for (edit, wanted) in cases {
             assert_eq!(methods("Worker", edit.clone(), &["a", "b"]), wanted, "{edit}");

@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Addon, ApiServer, AwsCluster, CloudProvider, Condition, Credentials, GceCluster, Mirror, PodNetwork, Relist,
-    RelistStatus, Verdict, Version, is_default, keys, names,
+    Addon, ApiServer, AwsCluster, CloudProvider, Condition, Credentials, GceCluster, Kubeadm, Mirror, PodNetwork,
+    Relist, RelistStatus, Verdict, Version, is_default, keys, names,
 };
 
 /// Where a Kubernetes cluster's machines run, and how it is reached.
@@ -82,6 +82,21 @@ impl ClusterSpec {
     }
 }
 
+impl ClusterSpec {
+    /// How many Nodes the pod range holds under a control plane with these settings.
+    ///
+    /// `None` where drover does not set up the pod network, and so cannot tell.
+    pub fn most_nodes(&self, control_plane: &Kubeadm) -> Option<usize> {
+        if !self.provider.is_cloud() || self.existing.is_some() || self.network.pod_network != PodNetwork::Flannel {
+            return None;
+        }
+        let flags = &control_plane.controller_manager.extra_args;
+        let mask = flags.get("node-cidr-mask-size-ipv4").or(flags.get("node-cidr-mask-size"));
+        let mask = mask.map_or(Some(24), |mask| mask.parse::<u8>().ok())?;
+        1_usize.checked_shl(mask.checked_sub(self.network.pods().prefix_len())?.into())
+    }
+}
+
 impl ProviderChoice {
     pub fn is_cloud(&self) -> bool {
         matches!(self, Self::Aws(_) | Self::Gce(_))
@@ -99,7 +114,7 @@ impl ProviderChoice {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Network {
-    /// The IPv4 range of pods, /24 or larger. Default: 10.244.0.0/16. It cannot change.
+    /// The IPv4 range of pods. Each Node takes a /24 of it. Default: 10.244.0.0/16, which holds 256 Nodes. It cannot change.
     #[serde(default, rename = "podCIDR", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>", length(max = 18))]
     pub pod_cidr: Option<Ipv4Net>,

@@ -18,8 +18,8 @@ pub struct Version {
 pub struct BadVersion(String);
 
 impl Version {
-    /// What `create cluster` and the embedded plane run unless told otherwise.
-    pub const DEFAULT: Self = Self::new(34, 3);
+    /// What the tests and the conformance suite run. Every source of programs has it.
+    pub const TESTED: Self = Self::new(34, 3);
     /// The first release whose kubeadm reads the configuration that drover writes.
     pub const OLDEST_CONTROL_PLANE: Self = Self::new(31, 0);
     const MAX_KUBELET_LAG: u16 = 3;

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use drover_api::{Cluster, Machine, MachineDeployment, MachineSet, names};
-use drover_provider::Connector;
+use drover_provider::{Connector, programs::NodePrograms};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 use parking_lot::Mutex;
@@ -21,6 +21,7 @@ use crate::{
 pub struct Context {
     pub client: Client,
     pub connector: Arc<dyn Connector>,
+    pub programs: NodePrograms,
     pub clusters: Store<Cluster>,
     pub deployments: Store<MachineDeployment>,
     pub sets: Store<MachineSet>,
@@ -50,7 +51,7 @@ pub struct Queues {
 }
 
 impl Context {
-    pub fn new(client: Client, connector: Arc<dyn Connector>) -> Self {
+    pub fn new(client: Client, connector: Arc<dyn Connector>, programs: NodePrograms) -> Self {
         let [cluster, deployment, set, machine, launch, vms, relist, control_plane, capacity] =
             ["cluster", "deployment", "set", "machine", "launch", "vms", "relist", "control-plane", "capacity"]
                 .map(Queue::new);
@@ -68,6 +69,7 @@ impl Context {
             pools: Mutex::default(),
             client,
             connector,
+            programs,
         }
     }
 

@@ -40,15 +40,20 @@ mod workload;
 use std::sync::Arc;
 
 pub use client::client;
-use drover_provider::Connector;
+use drover_provider::{Connector, programs::NodePrograms};
 pub use lease::Candidate;
 pub use pool::preview;
 pub use telemetry::render as metrics;
 pub use workload::{drain, kubeconfig, leftovers};
 
 /// Runs the controllers over one namespace or all, for as long as a [`Candidate`] keeps its Lease.
-pub async fn run(client: kube::Client, connector: Arc<dyn Connector>, namespace: Option<String>) {
-    let cx = Arc::new(context::Context::new(client, connector));
+pub async fn run(
+    client: kube::Client,
+    connector: Arc<dyn Connector>,
+    programs: NodePrograms,
+    namespace: Option<String>,
+) {
+    let cx = Arc::new(context::Context::new(client, connector, programs));
     wiring::connect(&cx);
     let namespace = namespace.as_deref();
     let start = async {

@@ -2,35 +2,34 @@
 
 mod objects;
 mod submit;
-
-use std::time::{Duration, Instant};
+mod wait;
 
 use anyhow::{Result, bail};
-use drover_api::{Activity, Condition, ProviderChoice, Span, Truth, Version, keys};
+use drover_api::{MachineDeployment, ProviderChoice, Release, Version, keys};
 use drover_embedded::{fetch::Cache, plane::Plane};
 use drover_provider_local::dist;
 use kube::ResourceExt;
 use objects::Blueprint;
 use serde_json::json;
 use submit::Submitted;
+use wait::Outcome;
 
 use crate::{
-    cli::{CreateOptions, Target},
-    embedded,
-    family::current_verdict,
-    local_host,
-    management::{Management, plain},
+    cli::{CreateOptions, ProviderName, Target},
+    embedded, local_host,
+    management::Management,
     manifest,
     terminal::{self, Progress},
+    versions,
 };
 
 pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
-    let files = options.files;
+    let files = &options.files;
     let mut blueprint = match &options.name {
-        Some(name) => Blueprint::from_flags(name, &options.shape)?,
-        None => Blueprint::from_objects(manifest::read(
-            &[files.files, files.cluster.into_iter().chain(files.machines).collect()].concat(),
-        )?)?,
+        Some(name) => Blueprint::from_flags(name, &options.shape, choose_version(target, name, &options).await?)?,
+        None => Blueprint::from_objects(manifest::read(&Vec::from_iter(
+            files.files.iter().chain(&files.cluster).chain(&files.machines).cloned(),
+        ))?)?,
     };
     let target = &Target { namespace: blueprint.namespace(target.namespace.as_deref())?, ..target.clone() };
     if options.dry_run {
@@ -52,7 +51,13 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
                 "--provider sim runs beside the embedded plane; add --embedded, or describe the cluster in files and use -f"
             );
         }
-        blueprint.check_skew(Version::DEFAULT)?;
+        blueprint.check_skew(embedded::plane_version().await?)?;
+    }
+    if provider.is_cloud() {
+        for warning in versions::warnings(blueprint.machines().map(|(_, config)| config.version)) {
+            eprintln!("warning: {warning}");
+        }
+        blueprint.put_cluster_last();
     }
     if provider == (ProviderChoice::Local {}) {
         prepare_local(&blueprint).await?;
@@ -90,15 +95,51 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
         }
     };
     let submitted = submit::submit(&management, &blueprint.objects).await?;
-    let waited = wait(&name, &submitted, options.timeout).await;
+    let outcome = wait::until_ready(&name, &submitted, options.timeout).await;
+    if let Ok(Outcome::Stalled(why)) = &outcome
+        && wait::withdraw_if_refused(&management, &name, &submitted).await?
+    {
+        bail!("{why}\nNothing was made in the cloud. Mend that, and run this command again.");
+    }
     if keeps_cloud_state_here {
         eprintln!(
             "The cluster's state and keys are in {home}. Without that directory, drover can neither manage nor delete it.\n\
              Hand it to a lasting management cluster, or to itself, with `drover init` there and `drover move --to-kubeconfig FILE`."
         );
     }
-    waited?;
-    print_next_steps(&name, target, &submitted)
+    let (state, why) = match outcome? {
+        Outcome::Ready => return print_next_steps(&name, target, &submitted),
+        Outcome::Stalled(why) => ("is stalled".into(), why),
+        Outcome::TimedOut(why) => (format!("is not ready after {}", options.timeout), why),
+    };
+    bail!(
+        "Cluster {name} {state}. {why}\nSee `drover describe cluster {name}`. Run this command again to go on waiting, \
+         or remove the cluster with `drover delete cluster {name}`."
+    )
+}
+
+async fn choose_version(target: &Target, name: &str, options: &CreateOptions) -> Result<Version> {
+    if let Some(named) = options.shape.kubernetes_version.or(versions::from_environment()?) {
+        return Ok(named);
+    }
+    if !options.dry_run
+        && let Some(earlier) = earlier_version(target, name).await
+    {
+        return Ok(earlier);
+    }
+    match options.shape.provider {
+        ProviderName::Aws | ProviderName::Gce => Ok(Version::CLOUD_DEFAULT),
+        ProviderName::Local => versions::newest(&Cache::open()?, Release::newest().minor).await,
+        ProviderName::Sim => embedded::plane_version().await,
+    }
+}
+
+/// The version that an earlier run gave the cluster. The default may have moved on since.
+async fn earlier_version(target: &Target, name: &str) -> Option<Version> {
+    // Whatever keeps the management cluster from answering is reported by a later step.
+    let management = Management::find(target).await.ok()??;
+    let workers = management.api::<MachineDeployment>().get(&format!("{name}-workers")).await.ok()?;
+    Some(workers.spec.pool.template.spec.version)
 }
 
 /// The management cluster to use, unless that is the embedded plane.
@@ -130,46 +171,6 @@ fn plane_secret(plane: &Plane, blueprint: &Blueprint) -> Result<serde_json::Valu
     let metadata = json!({"name": blueprint.cluster.kubeconfig_secret(), "labels": {keys::MADE_FOR_LABEL: blueprint.cluster.name_any()}});
     let data = json!({keys::KUBECONFIG_KEY: std::fs::read_to_string(plane.kubeconfig())?});
     Ok(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data}))
-}
-
-async fn wait(name: &str, submitted: &[Submitted], timeout: Span) -> Result<()> {
-    /// A stall that the next object mends is not worth stopping for.
-    const STALL_GRACE: Duration = Duration::from_secs(2);
-    let (mut progress, began) = (Progress::start(format!("Waiting for Cluster {name}")), Instant::now());
-    let mut waiting: Vec<_> = submitted.iter().filter(|object| object.is_drovers).collect();
-    let mut unstalled = Instant::now();
-    while !waiting.is_empty() {
-        let mut unready = Vec::new();
-        for object in std::mem::take(&mut waiting) {
-            // The first few tell how it is going; the rest are asked in their turn.
-            if unready.len() < 8 {
-                let stored = object.api.get(&object.name).await.map_err(plain)?;
-                let conditions: Option<Vec<Condition>> =
-                    serde_json::from_value(stored.data["status"]["conditions"].clone()).ok();
-                let verdict = current_verdict(&stored.metadata, conditions.as_deref());
-                if verdict.ready == Truth::True {
-                    progress.done(&format!("{} is ready", object.title));
-                    continue;
-                }
-                unready.push((verdict.activity == Activity::Stalled, format!("{}: {}", object.title, verdict.message)));
-            }
-            waiting.push(object);
-        }
-        let Some((stalled, message)) = unready.into_iter().min_by_key(|(stalled, _)| !stalled) else { break };
-        if !stalled {
-            unstalled = Instant::now();
-        }
-        if unstalled.elapsed() > STALL_GRACE || began.elapsed() > timeout.as_std() {
-            let outcome = if stalled { "is stalled".into() } else { format!("is not ready after {timeout}") };
-            bail!(
-                "Cluster {name} {outcome}. {message}\nSee `drover describe cluster {name}`. Run this command again to go on \
-                 waiting, or remove the cluster with `drover delete cluster {name}`."
-            );
-        }
-        progress.update(message);
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    Ok(())
 }
 
 fn print_next_steps(name: &str, target: &Target, submitted: &[Submitted]) -> Result<()> {

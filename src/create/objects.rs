@@ -20,7 +20,7 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
-    pub fn from_flags(name: &str, shape: &Shape) -> Result<Self> {
+    pub fn from_flags(name: &str, shape: &Shape, version: Version) -> Result<Self> {
         let simulated = shape.provider == ProviderName::Sim;
         if simulated && shape.control_plane_machine_count.is_some_and(|count| count > 0) {
             bail!(WrongCall("--control-plane-machine-count: provider sim has workers only; leave it out".into()));
@@ -44,7 +44,9 @@ impl Blueprint {
             simulated.then(|| Existing { kubeconfig_secret_ref: NameRef { name: names::kubeconfig_secret(name) } });
         let spec = ClusterSpec { existing, deletion_protection: provider.is_cloud(), ..ClusterSpec::new(provider) };
         let deployment = |suffix: &str, role, replicas| {
-            let pool = PoolSpec::new(name, replicas, MachineConfig::new(role, shape.kubernetes_version));
+            let mut config = MachineConfig::new(role, version);
+            config.vm.types = shape.vm_type.clone();
+            let pool = PoolSpec::new(name, replicas, config);
             to_json(&MachineDeployment::new(&format!("{name}-{suffix}"), MachineDeploymentSpec::new(pool)))
         };
         let cluster = Cluster::new(name, spec);
@@ -66,7 +68,6 @@ impl Blueprint {
     }
 
     pub fn from_objects(mut objects: Vec<Value>) -> Result<Self> {
-        let is_cluster = |object: &Value| is_drovers(object) && object["kind"] == "Cluster";
         let clusters: Vec<_> = objects.iter().filter(|object| is_cluster(object)).collect();
         ensure!(
             clusters.len() == 1,
@@ -96,7 +97,10 @@ impl Blueprint {
                 title(object)
             );
         }
-        for (object, _) in self.machines() {
+        for (object, config) in self.machines() {
+            if let Some(why) = config.removed_flag_error(config.version) {
+                bail!("{}: {why}", title(object));
+            }
             let named = &object["spec"]["clusterName"];
             ensure!(
                 *named == name,
@@ -124,6 +128,11 @@ impl Blueprint {
         errors.next().map_or(Ok(()), |(object, why)| bail!("{}: {why}", title(object)))
     }
 
+    /// Has the Cluster created after its pools, so that the manager's check of the cloud account sees them all.
+    pub fn put_cluster_last(&mut self) {
+        self.objects.sort_by_key(is_cluster);
+    }
+
     /// The objects that stand for Machines, each with their settings.
     pub fn machines(&self) -> impl Iterator<Item = (&Value, MachineConfig)> {
         self.objects.iter().filter_map(|object| Some((object, config(object)?)))
@@ -143,6 +152,10 @@ impl Blueprint {
         }
         Ok(chosen.map(String::from))
     }
+}
+
+fn is_cluster(object: &Value) -> bool {
+    is_drovers(object) && object["kind"] == "Cluster"
 }
 
 fn config(object: &Value) -> Option<MachineConfig> {

@@ -22,6 +22,8 @@ pub struct Submitted {
     pub name: String,
     pub api: Api<DynamicObject>,
     pub is_drovers: bool,
+    /// This run has created it.
+    pub is_new: bool,
 }
 
 pub async fn submit(management: &Management, objects: &[Value]) -> Result<Vec<Submitted>> {
@@ -46,7 +48,9 @@ pub async fn submit(management: &Management, objects: &[Value]) -> Result<Vec<Su
             Scope::Cluster => Api::all_with(management.client.clone(), resource),
         };
         let name = object.name_any();
-        match api.get_opt(&name).await.map_err(plain)? {
+        let stored = api.get_opt(&name).await.map_err(plain)?;
+        let is_new = stored.is_none();
+        match stored {
             Some(stored) if stored.metadata.deletion_timestamp.is_some() => {
                 bail!("{title} is being deleted; wait until it has gone")
             }
@@ -63,7 +67,7 @@ pub async fn submit(management: &Management, objects: &[Value]) -> Result<Vec<Su
                 missing.push((api.clone(), object, title.clone()));
             }
         }
-        all.push(Submitted { title, name, api, is_drovers: is_drovers(value) });
+        all.push(Submitted { title, name, api, is_drovers: is_drovers(value), is_new });
     }
     for (api, object, title) in missing {
         api.create(&create(false), &object).await.map_err(plain).with_context(|| format!("cannot create {title}"))?;

@@ -173,7 +173,7 @@ fn nodes_have_a_way_out_only_with_egress() {
     let (_turn, home) = (take_turn(), Home::new());
     let cache = drover_embedded::fetch::Cache::open().unwrap();
     drop(crate::providers::start_local(&Home::new()));
-    block_on(drover_provider_local::dist::ensure(&cache, drover_api::Version::DEFAULT)).unwrap();
+    block_on(drover_provider_local::dist::ensure(&cache, drover_api::Version::TESTED)).unwrap();
     let script = r#"
         ip link set lo up; ip address add 192.0.2.1/32 dev lo
         mkdir site; echo outside >site/index.html; python3 -m http.server --directory site 80 >&2 & server=$!

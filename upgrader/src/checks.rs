@@ -59,7 +59,10 @@ impl Upgrade {
         };
         let paused =
             self.cluster.is_paused().then(|| "the Cluster is paused; unset spec.paused and its annotation".to_owned());
-        paused.into_iter().chain(steps.iter().filter_map(problem)).collect()
+        let removed_flag =
+            |unit: &crate::Unit| Some(format!("{}: {}", unit.title(), unit.config.removed_flag_error(self.to)?));
+        let removed_flags = self.units.iter().filter_map(removed_flag);
+        paused.into_iter().chain(steps.iter().filter_map(problem)).chain(removed_flags).collect()
     }
 
     /// What an earlier run left under way is not expected to be Ready.

@@ -110,6 +110,7 @@ mod tests {
             is_paused,
             gitops_owner,
             is_overridden,
+            config: drover_api::MachineConfig::new(role, version),
         }
     }
 

@@ -41,6 +41,8 @@ pub struct Unit {
     /// An earlier run has overridden its policy, and has not put it back.
     #[serde(skip)]
     pub is_overridden: bool,
+    #[serde(skip)]
+    pub config: MachineConfig,
 }
 
 impl Unit {
@@ -128,6 +130,7 @@ impl Unit {
                 .filter_map(|entry| entry.manager.clone())
                 .find(|manager| GITOPS.contains(&manager.as_str())),
             is_overridden: keys::annotation(meta, keys::POLICY_BEFORE).is_some(),
+            config: config.clone(),
         }
     }
 

@@ -52,6 +52,8 @@ pub fn documents(boot: &Boot) -> Vec<Value> {
                 "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
                 "kind": "KubeProxyConfiguration",
                 "clusterCIDR": network.pods(),
+                // Kubernetes means to change the default, which must not change a cluster at an upgrade.
+                "mode": "iptables",
             }),
         ],
     };
@@ -115,7 +117,11 @@ fn registration(boot: &Boot) -> Value {
     let external =
         external_flag(boot.cluster).into_iter().flat_map(|flag| [flag, json!({"name": "node-ip", "value": "0.0.0.0"})]);
     let arguments: Vec<_> = labels.into_iter().chain(external).collect();
-    json!({"taints": taints, "kubeletExtraArgs": arguments})
+    let mut registration = json!({"taints": taints, "kubeletExtraArgs": arguments});
+    if boot.kubeadm_version.release().demands_conntrack {
+        registration["ignorePreflightErrors"] = json!(["FileExisting-conntrack"]);
+    }
+    registration
 }
 
 /// Objects are merged, lists are joined, and anything else is replaced.

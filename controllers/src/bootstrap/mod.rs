@@ -9,7 +9,7 @@ mod script;
 pub mod token;
 
 use drover_api::{ClusterSpec, MachineConfig, Version};
-use drover_provider::{Endpoint, Infrastructure};
+use drover_provider::{Endpoint, Infrastructure, programs::NodePrograms};
 pub use kubeadm::components;
 #[cfg(test)]
 pub use kubeadm::merge;
@@ -22,6 +22,7 @@ pub struct Boot<'a> {
     pub cluster: &'a ClusterSpec,
     pub config: &'a MachineConfig,
     pub made: &'a Infrastructure,
+    pub programs: &'a NodePrograms,
     pub kubeadm_version: Version,
     pub token: &'a Token,
     pub mode: Mode<'a>,

@@ -3,8 +3,11 @@
 set -euo pipefail
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 dist=/opt/drover/dist
-trap 'echo "drover: failed in ${FUNCNAME[0]:-the boot script} with status $?" >&2' ERR
+
+# The manager looks for "drover: failed" on the console, so that is printed last, and only if the script ends in failure.
 set -E
+trap 'failed_in=${FUNCNAME[0]:-}' ERR
+trap 'status=$?; ((status == 0)) || echo "drover: failed in ${failed_in:-the boot script} with status $status" >&2' EXIT
 
 # write_file PATH MODE TEXT
 write_file() {
@@ -27,23 +30,46 @@ use_mirror() {
   mirror=${1%/}/
 }
 
-# download FILE CHECKSUMS TARGET: both are HOST/PATH. The checksums are one bare sum, or lines as sha256sum prints them.
+# retry SECONDS COMMAND...
+retry() {
+  local deadline=$((SECONDS + $1))
+  until "${@:2}"; do
+    ((SECONDS < deadline)) || return 1
+    sleep 2
+  done
+}
+
+# fetch HOST/PATH TARGET: a transfer that stalls is tried again too.
+fetch() {
+  local url=${mirror:-https://}$1
+  if ! curl --fail --silent --show-error --location --retry 10 --retry-delay 3 --retry-all-errors \
+    --connect-timeout 15 --speed-limit 1024 --speed-time 30 --output "$2" "$url"; then
+    echo "drover: cannot download $url; check the version, and the VM's route or spec.mirror" >&2
+    return 1
+  fi
+}
+
+# download HOST/PATH SUMS TARGET: ARCH in the path stands for this VM's. SUMS has a word ARCH=SHA256 for each that is known.
 download() {
-  local curl=(curl --fail --silent --show-error --location --retry 8 --retry-all-errors --connect-timeout 15) sum
-  sum=$("${curl[@]}" "${mirror:-https://}$2" | awk -v name="${1##*/}" '{ sub(/.*[*\/]/, "", $2) } length($1) == 64 && (NF == 1 || $2 == "" || $2 == name) { print $1 }')
+  local file=${1//ARCH/$(architecture)}
+  if [[ ! $2 =~ $(architecture)=([0-9a-f]{64}) ]]; then
+    echo "drover: there is no SHA-256 for $file; add it to the manager's --node-programs" >&2
+    return 1
+  fi
+  local sum=${BASH_REMATCH[1]}
   mkdir -p "$(dirname "$3")"
-  "${curl[@]}" --output "$3.partial" "${mirror:-https://}$1"
+  fetch "$file" "$3.partial"
   if ! sha256sum --status --check <<<"$sum  $3.partial"; then
-    echo "drover: $1 does not have its published checksum" >&2
+    echo "drover: $file has the wrong SHA-256; check spec.mirror, and the manager's --node-programs" >&2
     return 1
   fi
   chmod 0755 "$3.partial"
   mv "$3.partial" "$3"
 }
 
-# install_program NAME VERSION: an image may have it already, under $dist or on the PATH.
+# install_program NAME VERSION SUMS: an image may have it already, under $dist or on the PATH.
 install_program() {
-  local program=$dist/$2/$1 file own
+  local program=$dist/$2/$1 sums=$3 file own
   if [[ ! -x $program ]]; then
     own=$(readlink -f "$(command -v "$1")" || true)
     if [[ -n $own ]] && { "$own" --version || "$own" version --output json --client || "$own" version; } 2>/dev/null | grep -E "[ \"]$2(\"|\$)" >/dev/null; then
@@ -51,7 +77,13 @@ install_program() {
       program=$own
     else
       file=dl.k8s.io/release/$2/bin/linux/$(architecture)/$1
-      download "$file" "$file.sha256" "$program"
+      if [[ -z $sums ]]; then
+        # The table does not have this release. What Kubernetes publishes beside a program is its bare sum.
+        mkdir -p "$dist/$2"
+        fetch "$file.sha256" "$program.sha256"
+        sums=$(architecture)=$(<"$program.sha256")
+      fi
+      download "$file" "$sums" "$program"
     fi
   fi
   ln -sfn "$program" "/usr/local/bin/$1"
@@ -62,10 +94,12 @@ set_kubelet_flags() {
   write_file /etc/drover/kubelet.env 0644 "DROVER_KUBELET_ARGS=\"$1\""$'\n'
 }
 
-# configure_kubelet PROVIDER_ID ZONE FLAGS
+# configure_kubelet PROVIDER_ID NODE_NAME ZONE FLAGS
 configure_kubelet() {
-  set_kubelet_flags "$3"
-  local identity="--provider-id=$1${2:+ --node-labels=topology.kubernetes.io/zone=$2}"
+  set_kubelet_flags "$4"
+  write_file /etc/drover/node-name 0644 "$2"
+  # The kubelet's certificate is for this name, and a cloud may change the host's name at a reboot.
+  local identity="--provider-id=$1 --hostname-override=$2${3:+ --node-labels=topology.kubernetes.io/zone=$3}"
   write_file /etc/drover/identity.env 0644 "DROVER_IDENTITY_ARGS=\"$identity\""$'\n'
   # shellcheck disable=SC2016 # systemd expands these.
   write_file /etc/systemd/system/kubelet.service 0644 '[Unit]
@@ -90,42 +124,56 @@ WantedBy=multi-user.target
 '
   # A kubelet package of the image's own would override the unit.
   rm -f /{etc,lib,usr/lib}/systemd/system/kubelet.service.d/10-kubeadm.conf
-  mkdir -p /etc/drover/patches
+  # The kubelet logs an error each second while its directory of static pods is missing.
+  mkdir -p /etc/drover/patches /etc/kubernetes/manifests
   systemctl enable kubelet.service
 }
 
-# init_cluster NODE_NAME
-init_cluster() {
-  write_file /etc/drover/node-name 0644 "$1"
-  kubeadm init --config /run/drover/kubeadm.yaml --node-name "$1" --upload-certs \
-    --skip-token-print --skip-certificate-key-print
+# run_kubeadm ARGUMENTS...: for init and join.
+run_kubeadm() {
+  local status=0
+  kubeadm "$@" --config /run/drover/kubeadm.yaml --node-name "$(</etc/drover/node-name)" || status=$?
   rm -r /run/drover
+  # kubeadm only says that the kubelet is not healthy.
+  ((status == 0)) || kubelet_error
+  return "$status"
 }
 
-# join_cluster NODE_NAME
+init_cluster() {
+  run_kubeadm init --upload-certs --skip-token-print --skip-certificate-key-print
+}
+
 join_cluster() {
-  write_file /etc/drover/node-name 0644 "$1"
-  kubeadm join --config /run/drover/kubeadm.yaml --node-name "$1"
-  rm -r /run/drover
+  run_kubeadm join
+}
+
+# kubelet_error: prints why the kubelet last exited, if it has.
+kubelet_error() {
+  journalctl --unit kubelet --boot --output cat | grep -E '"command failed"|^[Ee]rror:' | tail -n 1 | sed 's/^[^]]*\] //; s/^/kubelet: /' || true
 }
 
 admin() {
   kubectl --kubeconfig /etc/kubernetes/admin.conf "$@"
 }
 
+# own_api_server ARGUMENTS...: kubectl without the load balancer, which may take minutes to serve a new member.
+own_api_server() {
+  admin --server https://127.0.0.1:6443 --tls-server-name kubernetes --request-timeout 10s "$@"
+}
+
 # apply_manifest TEXT
 apply_manifest() {
-  admin apply --server-side --filename - <<<"$1"
+  write_file /run/drover-manifest.yaml 0600 "$1"
+  retry 300 own_api_server apply --server-side --filename /run/drover-manifest.yaml
 }
 
 # note_certificates ANNOTATION: tells the manager when the first of this node's certificates expires.
 note_certificates() {
-  local node first attempt
-  node=$(</etc/drover/node-name)
-  for attempt in 1 2 3 4 5; do
-    first=$(kubeadm certs check-expiration --output 'jsonpath={.certificates[*].expirationDate}' | grep -oE '2[0-9-]{9}T[0-9:]{8}Z' | sort | sed -n 1p) &&
-      admin annotate --overwrite node "$node" "$1=$first" && return
-    sleep "$attempt"
-  done
-  return 1
+  retry 300 annotate_first_expiry "$1"
+}
+
+annotate_first_expiry() {
+  local first
+  first=$(kubeadm certs check-expiration --output 'jsonpath={.certificates[*].expirationDate}' | grep -oE '2[0-9-]{9}T[0-9:]{8}Z' | sort | sed -n 1p) &&
+    own_api_server annotate --overwrite node "$(</etc/drover/node-name)" "$1=$first"
 }

@@ -1,50 +1,7 @@
-# shellcheck shell=bash
-# The functions of the boot script that turn a stock image into a node. What an image already has is kept.
+# shellcheck shell=bash disable=SC2154 # node.sh sets dist.
+# The functions that give a node its container runtime. What an image already has is kept.
 
-# install_runtime PAUSE_IMAGE REGISTRY_MIRROR
-install_runtime() {
-  local releases=github.com containerd=2.1.9 runc=1.4.3 cni=1.9.0 file
-  if ! command -v runc >/dev/null; then
-    file=$releases/opencontainers/runc/releases/download/v$runc/runc
-    download "$file.$(architecture)" "$file.sha256sum" /usr/local/sbin/runc
-  fi
-  if [[ ! -x /opt/cni/bin/bridge ]]; then
-    file=$releases/containernetworking/plugins/releases/download/v$cni/cni-plugins-linux-$(architecture)-v$cni.tgz
-    unpack "$file" "$file.sha256" /opt/cni/bin
-  fi
-  if ! command -v containerd >/dev/null; then
-    file=$releases/containerd/containerd/releases/download/v$containerd/containerd-static-$containerd-linux-$(architecture).tar.gz
-    unpack "$file" "$file.sha256sum" /usr/local
-    configure_containerd "$1" "$2"
-  fi
-  systemctl enable --now containerd.service
-  prepare_kernel
-}
-
-# unpack FILE CHECKSUMS DIRECTORY
-unpack() {
-  download "$1" "$2" /var/tmp/drover.tar.gz
-  mkdir -p "$3"
-  tar --extract --no-same-owner --file /var/tmp/drover.tar.gz --directory "$3"
-  rm /var/tmp/drover.tar.gz
-}
-
-# configure_containerd PAUSE_IMAGE REGISTRY_MIRROR: a configuration from bootstrap.files is kept.
-configure_containerd() {
-  local registry
-  [[ -e /etc/containerd/config.toml ]] || write_file /etc/containerd/config.toml 0644 "version = 2
-[plugins.'io.containerd.grpc.v1.cri']
-sandbox_image = '$1'
-registry.config_path = '/etc/containerd/certs.d'
-containerd.runtimes.runc.runtime_type = 'io.containerd.runc.v2'
-containerd.runtimes.runc.options.SystemdCgroup = true
-"
-  for registry in ${2:+registry.k8s.io ghcr.io}; do
-    write_file "/etc/containerd/certs.d/$registry/hosts.toml" 0644 "server = '$2'
-[host.'$2']
-"
-  done
-  write_file /etc/systemd/system/containerd.service 0644 '[Unit]
+containerd_unit='[Unit]
 After=network.target
 
 [Service]
@@ -57,8 +14,71 @@ TasksMax=infinity
 OOMScoreAdjust=-999
 
 [Install]
-WantedBy=multi-user.target
-'
+WantedBy=multi-user.target'
+
+# install_runc HOST/PATH SUMS
+install_runc() {
+  command -v runc >/dev/null || download "$1" "$2" /usr/local/sbin/runc
+}
+
+# install_cni_plugins HOST/PATH SUMS
+install_cni_plugins() {
+  [[ -x /opt/cni/bin/bridge ]] || unpack "$1" "$2" /opt/cni/bin
+}
+
+# install_containerd HOST/PATH SUMS PAUSE_IMAGE REGISTRY_MIRROR
+install_containerd() {
+  if ! command -v containerd >/dev/null; then
+    unpack "$1" "$2" /usr/local
+    configure_containerd "$3" "$4"
+  fi
+  prepare_kernel
+  systemctl enable --now containerd.service
+}
+
+# upgrade_containerd HOST/PATH SUMS OLDEST KUBERNETES_VERSION: replaces a containerd that is too old for that kubelet.
+# Containers keep running through its restart.
+upgrade_containerd() {
+  local has
+  has=$(containerd --version | grep -oE '[0-9]+[.][0-9]+[.][0-9]+' | sed -n 1p)
+  if printf '%s\n' "$3" "$has" | sort --version-sort --check=quiet; then
+    return
+  elif [[ -x $dist/$4/containerd ]]; then
+    install "$dist/$4"/containerd{,-shim-runc-v2} "$(dirname "$(command -v containerd)")"
+  elif cmp --quiet /etc/systemd/system/containerd.service - <<<"$containerd_unit"; then
+    unpack "$1" "$2" /usr/local
+  else
+    echo "drover: Kubernetes $4 should have containerd $3 or later, but the image's own $has is kept"
+    return
+  fi
+  systemctl restart containerd.service
+}
+
+# unpack HOST/PATH SUMS DIRECTORY
+unpack() {
+  download "$1" "$2" /var/tmp/drover.tar.gz
+  mkdir -p "$3"
+  tar --extract --no-same-owner --file /var/tmp/drover.tar.gz --directory "$3"
+  rm /var/tmp/drover.tar.gz
+}
+
+# configure_containerd PAUSE_IMAGE REGISTRY_MIRROR: a configuration from bootstrap.files is kept.
+configure_containerd() {
+  local registry
+  [[ -e /etc/containerd/config.toml ]] || write_file /etc/containerd/config.toml 0644 "version = 3
+[plugins.'io.containerd.cri.v1.images']
+pinned_images.sandbox = '$1'
+registry.config_path = '/etc/containerd/certs.d'
+[plugins.'io.containerd.cri.v1.runtime']
+containerd.runtimes.runc.runtime_type = 'io.containerd.runc.v2'
+containerd.runtimes.runc.options.SystemdCgroup = true
+"
+  for registry in ${2:+registry.k8s.io ghcr.io}; do
+    write_file "/etc/containerd/certs.d/$registry/hosts.toml" 0644 "server = '$2'
+[host.'$2']
+"
+  done
+  write_file /etc/systemd/system/containerd.service 0644 "$containerd_unit"$'\n'
 }
 
 prepare_kernel() {

@@ -3,28 +3,43 @@
 use std::collections::BTreeMap;
 
 use drover_api::{Fingerprint, Mirror, Purpose, Role, Update, Version, keys};
-use drover_provider::{BootProfile, Error, UserData};
+use drover_provider::{
+    BootProfile, Error, UserData,
+    programs::{KubernetesProgram, NodePrograms, Sums},
+};
 use serde_json::{Value, json};
 
 use super::{Boot, Mode, kubeadm};
 
+/// The script puts the VM's own architecture in its place.
+const ARCH: &str = "ARCH";
 /// Well within the Secret that stores a launch. A cloud may take less.
 const MOST_USER_DATA: usize = 512 << 10;
 
-/// A shell script made of the functions in `node.sh`, and calls to them.
-struct Script(String);
+/// A shell script made of the functions in the files beside this one, and calls to them.
+struct Script<'a> {
+    text: String,
+    programs: &'a NodePrograms,
+}
 
-impl Script {
-    fn new(mirror: &Mirror) -> Result<Self, Error> {
-        let mut script = Self(format!("#!/bin/bash\n{}\n", include_str!("node.sh")));
+impl<'a> Script<'a> {
+    fn new(mirror: &Mirror, programs: &'a NodePrograms) -> Result<Self, Error> {
+        let mut script = Self { text: "#!/bin/bash\n".into(), programs };
+        script.define(include_str!("node.sh"));
+        script.define(include_str!("runtime.sh"));
         mirror.files.iter().try_for_each(|url| script.call("use_mirror", &[url]))?;
         Ok(script)
     }
 
+    /// Adds a file of functions without its comments, since EC2 takes only 16 KiB.
+    fn define(&mut self, functions: &str) {
+        functions.lines().filter(|line| !line.trim_start().starts_with('#')).for_each(|line| self.raw(line));
+    }
+
     /// Adds shell of drover's own.
     fn raw(&mut self, shell: &str) {
-        self.0.push_str(shell);
-        self.0.push('\n');
+        self.text.push_str(shell);
+        self.text.push('\n');
     }
 
     /// Adds a call whose arguments stay text, whatever they hold.
@@ -35,11 +50,43 @@ impl Script {
         self.raw(&format!("{function} {arguments}"));
         Ok(())
     }
+
+    /// Empty if the table does not have that release.
+    fn sums_of(&self, program: KubernetesProgram, version: Version) -> String {
+        let release = self.programs.kubernetes.get(&version);
+        release.and_then(|programs| programs.get(&program)).map(words).unwrap_or_default()
+    }
+
+    fn install(&mut self, program: KubernetesProgram, version: Version) -> Result<(), Error> {
+        self.call("install_program", &[program.name(), &version.to_string(), &self.sums_of(program, version)])
+    }
+
+    fn install_runtime(&mut self, pause_image: &str, mirror: &Mirror) -> Result<(), Error> {
+        let table = self.programs;
+        self.call("install_runc", &[&table.runc_file(ARCH), &words(&table.runc.sha256)])?;
+        self.call("install_cni_plugins", &[&table.cni_plugins_file(ARCH), &words(&table.cni_plugins.sha256)])?;
+        let registry = mirror.registry.as_deref().unwrap_or_default();
+        let sums = words(&table.containerd.sha256);
+        self.call("install_containerd", &[&table.containerd_file(ARCH), &sums, pause_image, registry])
+    }
+
+    /// Brings a containerd that the node has already up to what this version needs.
+    fn upgrade_containerd(&mut self, version: Version) -> Result<(), Error> {
+        let table = self.programs;
+        let (major, minor) = version.release().oldest_containerd;
+        let (oldest, sums) = (format!("{major}.{minor}"), words(&table.containerd.sha256));
+        self.call("upgrade_containerd", &[&table.containerd_file(ARCH), &sums, &oldest, &version.to_string()])
+    }
+}
+
+/// The form in which the shell's `download` takes sums.
+fn words(sums: &Sums) -> String {
+    Vec::from_iter(sums.iter().map(|(architecture, sum)| format!("{architecture}={}", sum.0))).join(" ")
 }
 
 pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
-    let (config, mut script) = (boot.config, Script::new(&boot.cluster.mirror)?);
-    let (version, kubeadm_version) = (config.version.to_string(), boot.kubeadm_version.to_string());
+    let config = boot.config;
+    let mut script = Script::new(&boot.cluster.mirror, boot.programs)?;
     for file in &config.bootstrap.files {
         script.call("write_file", &[&file.path, file.permissions.as_deref().unwrap_or("0644"), &file.content])?;
     }
@@ -48,25 +95,23 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
     }
     script.raw(&boot.made.boot.identity);
     if boot.made.boot.installs_runtime {
-        script.raw(include_str!("runtime.sh"));
-        script.call(
-            "install_runtime",
-            &[&boot.made.boot.task_image, boot.cluster.mirror.registry.as_deref().unwrap_or_default()],
-        )?;
+        script.install_runtime(&boot.made.boot.task_image, &boot.cluster.mirror)?;
     }
-    script.call("install_program", &["kubelet", &version])?;
-    script.call("install_program", &["kubeadm", &kubeadm_version])?;
+    script.upgrade_containerd(config.version)?;
+    script.install(KubernetesProgram::Kubelet, config.version)?;
+    script.install(KubernetesProgram::Kubeadm, boot.kubeadm_version)?;
     if config.role == Role::ControlPlane {
-        script.call("install_program", &["kubectl", &version])?;
+        script.install(KubernetesProgram::Kubectl, config.version)?;
     }
-    script.call(r#"configure_kubelet "$provider_id" "$zone""#, &[&kubelet_flags(&config.bootstrap.kubelet_args)])?;
+    let flags = kubelet_flags(&config.bootstrap.kubelet_args);
+    script.call(r#"configure_kubelet "$provider_id" "$node_name" "$zone""#, &[&flags])?;
 
     let documents: Vec<_> = kubeadm::documents(boot).iter().map(Value::to_string).collect();
     script
         .call("write_file", &["/run/drover/kubeadm.yaml", "0600", &format!("---\n{}\n", documents.join("\n---\n"))])?;
     match boot.mode {
         Mode::Init { .. } => {
-            script.raw(r#"init_cluster "$node_name""#);
+            script.raw("init_cluster");
             for manifest in &boot.made.boot.manifests {
                 script.call("apply_manifest", &[manifest])?;
             }
@@ -74,7 +119,7 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
         Mode::Join { server, .. } => {
             let discovery = server.kubeconfig("cluster", json!({"token": boot.token.expose()}));
             script.call("write_file", &[kubeadm::DISCOVERY_FILE, "0600", &discovery.to_string()])?;
-            script.raw(r#"join_cluster "$node_name""#);
+            script.raw("join_cluster");
         }
     }
     if config.role == Role::ControlPlane {
@@ -83,14 +128,14 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
     for command in &config.bootstrap.post_commands {
         script.call("run_command", &[command])?;
     }
-    let size = json!(script.0).to_string().len();
+    let size = json!(script.text).to_string().len();
     if size > MOST_USER_DATA {
         let why = format!(
             "bootstrap: the user data has {size} bytes, and the most is {MOST_USER_DATA}; fetch large files in a command"
         );
         return Err(Error::invalid(why));
     }
-    Ok(UserData(script.0))
+    Ok(UserData(script.text))
 }
 
 /// The script that updates a running node, which has `from`.
@@ -101,17 +146,22 @@ pub fn update_script(
     kubeadm_version: Version,
     profile: &BootProfile,
     mirror: &Mirror,
+    programs: &NodePrograms,
 ) -> Result<String, Error> {
-    let (mut script, version) = (Script::new(mirror)?, update.to.version.to_string());
-    script.raw(include_str!("update.sh"));
+    let mut script = Script::new(mirror, programs)?;
+    script.define(include_str!("update.sh"));
     let (to, is_control_plane) = (&update.to, role == Role::ControlPlane);
+    let version = to.version.to_string();
     if from.version != to.version {
-        script.call("install_program", &["kubeadm", &kubeadm_version.to_string()])?;
+        script.install(KubernetesProgram::Kubeadm, kubeadm_version)?;
         if is_control_plane {
-            script.call("install_program", &["kubectl", &version])?;
+            script.install(KubernetesProgram::Kubectl, to.version)?;
         }
+        script.upgrade_containerd(to.version)?;
     }
     if from.version != to.version || to.differs(from, "bootstrap.kubeadm") {
+        // A worker can skip the one kubeadm that would take such a flag out.
+        script.call("edit_kubeadm_flags", &Vec::from_iter(to.version.removed_kubelet_flags().map(|(flag, _)| flag)))?;
         let document = kubeadm::upgrade_document(from, to, profile);
         script.call("write_file", &["/run/drover/kubeadm.yaml", "0600", &format!("---\n{document}\n")])?;
         if to.differs(from, drover_api::CERT_SANS) {
@@ -120,7 +170,8 @@ pub fn update_script(
         script.call("upgrade_node", &[&version])?;
     }
     if from.version != to.version || to.differs(from, "bootstrap.kubeletArgs") {
-        script.call("switch_kubelet", &[&version, &kubelet_flags(&update.kubelet_args)])?;
+        let sums = script.sums_of(KubernetesProgram::Kubelet, to.version);
+        script.call("switch_kubelet", &[&version, &sums, &kubelet_flags(&update.kubelet_args)])?;
     }
     if update.purpose == Purpose::RenewCertificates {
         script.raw("renew_certificates");
@@ -129,7 +180,7 @@ pub fn update_script(
         script.raw("await_api_server");
         script.call("note_certificates", &[keys::CERTIFICATES_EXPIRE])?;
     }
-    Ok(script.0)
+    Ok(script.text)
 }
 
 fn kubelet_flags(arguments: &BTreeMap<String, String>) -> String {
@@ -138,20 +189,5 @@ fn kubelet_flags(arguments: &BTreeMap<String, String>) -> String {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn users_text_stays_text() {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("a dir/$(touch ran)'\"");
-        let text = "$(touch ran) `touch ran` '; touch ran #\nEOF\n\\n %s !! é\r\n";
-        let mut script = Script::new(&Mirror::default()).unwrap();
-        script.call("write_file", &[path.to_str().unwrap(), "0640", text]).unwrap();
-
-        let mut bash = std::process::Command::new("bash");
-        assert!(bash.args(["-c", &script.0]).current_dir(&directory).status().unwrap().success());
-        assert_eq!(std::fs::read_to_string(&path).unwrap(), text);
-        assert!(!directory.path().join("ran").exists());
-    }
-}
+#[path = "script_tests.rs"]
+mod tests;

@@ -4,6 +4,7 @@
 # upgrade_node VERSION: the first control plane node upgrades the cluster; all others follow what it has stored.
 upgrade_node() {
   local stored
+  mkdir -p /etc/kubernetes/manifests
   if [[ -e /etc/kubernetes/admin.conf ]]; then
     stored=$(admin --namespace kube-system get configmap kubeadm-config --output yaml)
     if ! grep -qE "kubernetesVersion: $1\$" <<<"$stored"; then
@@ -14,20 +15,33 @@ upgrade_node() {
   kubeadm upgrade node --config /run/drover/kubeadm.yaml
 }
 
-# switch_kubelet VERSION FLAGS: if the new kubelet does not stay up, the old one is put back.
+# edit_kubeadm_flags REMOVED_FLAG...: takes flags that the new kubelet would exit on out of those that kubeadm wrote.
+# It also pins the Node's name there. That keeps the list from being empty, on which kubeadm 1.35.0 fails.
+edit_kubeadm_flags() {
+  local file=/var/lib/kubelet/kubeadm-flags.env flag name flags kept=()
+  read -ra flags <<<"$(sed -E 's/^KUBELET_KUBEADM_ARGS="(.*)"$/\1/' "$file")"
+  for flag in "${flags[@]}"; do
+    name=${flag%%=*}
+    [[ " hostname-override $* " == *" ${name#--} "* ]] || kept+=("$flag")
+  done
+  kept+=("--hostname-override=$(</etc/drover/node-name)")
+  write_file "$file" 0644 "KUBELET_KUBEADM_ARGS=\"${kept[*]}\""$'\n'
+}
+
+# switch_kubelet VERSION SUMS FLAGS: if the new kubelet does not stay up, the old one is put back.
 switch_kubelet() {
   local program flags
   program=$(readlink -f /usr/local/bin/kubelet)
   flags=$(</etc/drover/kubelet.env)
-  install_program kubelet "$1"
-  set_kubelet_flags "$2"
+  install_program kubelet "$1" "$2"
+  set_kubelet_flags "$3"
   if ! restart_kubelet; then
-    journalctl --unit kubelet --since -10s --output cat | grep -E '^(E[0-9]|[Ee]rror)' | tail -n 1 || true
+    kubelet_error
     ln -sfn "$program" /usr/local/bin/kubelet
     write_file /etc/drover/kubelet.env 0644 "$flags"$'\n'
     systemctl restart kubelet
     echo "the new kubelet did not stay up, so the old one was put back"
-    exit 1
+    return 1
   fi
 }
 
@@ -63,9 +77,9 @@ await_api_server() {
   while ((ready < 10)); do
     if ((SECONDS > deadline)); then
       echo "the API server on this node is not ready"
-      exit 1
+      return 1
     fi
-    if admin --server https://127.0.0.1:6443 --tls-server-name kubernetes --request-timeout 3s get --raw /readyz &>/dev/null; then
+    if own_api_server get --raw /readyz &>/dev/null; then
       ready=$((ready + 1))
     else
       ready=0

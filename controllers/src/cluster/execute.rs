@@ -55,20 +55,26 @@ impl Executor<'_> {
         let answers = self.site.link().workload().is_some() && self.cluster.metadata.deletion_timestamp.is_none();
         // A cloud words the same error anew each time.
         let said = self.cluster.verdict();
-        let is_repeat = |said: &Verdict| said.reason == verdict.reason && self.site.cluster.lock().retry.failures > 6;
+        let is_clouds = matches!(error, Error::Provider(_));
+        let is_repeat =
+            |said: &Verdict| is_clouds && said.reason == verdict.reason && self.site.cluster.lock().retry.failures > 6;
         self.report(said.filter(is_repeat).unwrap_or(verdict).with_ready(answers)).await?;
         Ok(Next::now())
+    }
+
+    pub async fn preflight(&self) -> Result<()> {
+        let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
+        cloud("list", provider.list(&cluster, None)).await?;
+        if let Some(checks) = provider.preflight() {
+            super::preflight::check(self.cx, self.cluster, checks).await?;
+        }
+        self.record(&ClusterRecord { begun: true, ..self.cluster.record() }).await
     }
 
     pub async fn provision(&self) -> Result<()> {
         Secrets::of(self.cx, self.cluster).check_free().await?;
         let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
         Secrets::of(self.cx, self.cluster).hold_borrowed(true).await?;
-        let record = self.cluster.record();
-        if !(record.begun || record.provisioned) {
-            cloud("list", provider.list(&cluster, None)).await?;
-            return self.record(&ClusterRecord { begun: true, ..record }).await;
-        }
         let infrastructure = cloud("ensure_infrastructure", provider.ensure_infrastructure(&cluster)).await?;
         let url = infrastructure.endpoint.as_ref().map(|endpoint| format!("https://{}", endpoint.for_clients));
         *self.site.infrastructure.lock() = Some(Arc::new(infrastructure));

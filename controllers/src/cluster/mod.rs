@@ -4,6 +4,7 @@ mod addons;
 mod execute;
 mod members;
 mod plan;
+mod preflight;
 mod secrets;
 
 use std::sync::Arc;
@@ -68,6 +69,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     let executor = Executor { cx: &cx, cluster: &cluster, site: &site };
     match plan::plan(&seen) {
         Step::Record(record) => executor.record(&record).await?,
+        Step::Preflight => return executor.paced("Preflight", executor.preflight()).await,
         Step::Provision => return executor.paced("Provisioning", executor.provision()).await,
         Step::SetApiServers(ids) => return executor.paced("Provisioning", executor.set_api_servers(ids)).await,
         Step::Furnish => return executor.paced("Addons", executor.furnish()).await,
@@ -99,7 +101,7 @@ fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> 
             .is_some_and(|id| machine.state() == Some(State::Failed) || site.vms.lock().sighting(id).is_gone())
     };
     let dead_members = cx.machines.all_in(&group::control_plane(&site.key)).iter().filter(is_dead).count();
-    let api_servers = api_servers(cx, &site.key, view.initialized);
+    let api_servers = api_servers(cx, site, view.initialized);
     let (has_infrastructure, is_furnished, is_served) = {
         let mut memory = site.cluster.lock();
         if std::mem::replace(&mut memory.generation, cluster.metadata.generation) != memory.generation {
@@ -129,9 +131,13 @@ fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> 
     }
 }
 
-/// A VM that is behind GCE's balancer reaches only itself through it, so a member is added only once it has joined.
+/// The VMs that belong behind the cluster's load balancers.
+///
+/// A VM that is behind GCE's balancer reaches only itself through it, so there a member is added once it has joined.
 /// The first must be there at once, since it has only itself to reach.
-fn api_servers(cx: &Context, cluster: &Key, initialized: bool) -> Vec<String> {
+fn api_servers(cx: &Context, site: &Site, initialized: bool) -> Vec<String> {
+    let cluster = &site.key;
+    let at_launch = site.infrastructure.lock().as_ref().is_some_and(|made| made.registers_at_launch);
     let launches = cx.launches.all_in(&group::cluster(cluster));
     let serves = |machine: &&Arc<drover_api::Machine>| {
         let is_first =
@@ -139,7 +145,7 @@ fn api_servers(cx: &Context, cluster: &Key, initialized: bool) -> Vec<String> {
         match machine.state() {
             Some(State::Failed) => false,
             Some(State::Terminating) => initialized && machine.deletion_step() <= Some(drover_api::Step::Drain),
-            Some(State::Pending) => is_first || machine.node_name().is_some(),
+            Some(State::Pending) => at_launch || is_first || machine.node_name().is_some(),
             Some(State::Running) | None => true,
         }
     };

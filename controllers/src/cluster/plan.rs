@@ -37,6 +37,8 @@ pub struct Remains {
 pub enum Step {
     /// Stores the record, and the finalizer with it.
     Record(ClusterRecord),
+    /// Checks the credentials and what the pools ask for. Nothing has been made yet.
+    Preflight,
     Provision,
     SetApiServers(Vec<String>),
     Furnish,
@@ -83,6 +85,9 @@ pub fn plan(seen: &Observed) -> Step {
         ClusterRecord { initialized: seen.record.initialized || seen.reach == Some(Ok(())), ..seen.record.clone() };
     if !held || cluster.stored_record().as_ref() != Some(&known) {
         return Step::Record(known);
+    }
+    if !(known.begun || known.provisioned) {
+        return Step::Preflight;
     }
     if !seen.has_infrastructure {
         return Step::Provision;

@@ -28,6 +28,8 @@ pub struct Seat {
     /// When its VM was launched, if that runs and has not joined yet.
     pub joining_since: Option<Timestamp>,
     pub launched_at: Timestamp,
+    /// Why the cluster's load balancers cannot be relied on to reach its API server.
+    pub unserved: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -166,6 +168,11 @@ pub fn plan(seen: &Observed) -> (Clearance, Option<Action>) {
             (Intent::Drained | Intent::Leave, ..) if healthy <= seen.wanted.max(1) => {
                 waiting("WaitingForReplacement", "a healthy member leaves etcd only once its replacement votes".into())
             }
+            // A member that the load balancers do not use can go without their noticing.
+            (Intent::Leave | Intent::Disrupt, ..) if seat.unserved.is_none() => {
+                let mut staying = seen.seats.iter().filter(|other| counts(other) && !is_leaving(other));
+                staying.find_map(|other| waiting("WaitingForLoadBalancer", other.unserved.clone()?))
+            }
             _ => None,
         };
         if obstacle.is_some() {
@@ -195,7 +202,7 @@ mod tests {
     use super::*;
 
     /// Members are letters: upper case is healthy, `?` follows a learner and `*` the leader, and `_` has never started.
-    /// Seats are a letter and an intent, or `~` for one that is joining.
+    /// Seats are a letter and an intent, `~` for one that is joining, or `!` for one that gets no traffic.
     fn outcome(members: &str, seats: &str, wanted: usize) -> String {
         let member = |word: &str| {
             let name = word[..1].to_lowercase().replace('_', "");
@@ -225,6 +232,7 @@ mod tests {
                 intent,
                 joining_since: word.contains('~').then_some(Timestamp::UNIX_EPOCH),
                 launched_at: if word.contains("old") { Timestamp::MIN } else { Timestamp::UNIX_EPOCH },
+                unserved: word.contains('!').then(String::new),
             }
         };
         let (members, seats): (Vec<_>, Vec<_>) =
@@ -275,6 +283,11 @@ mod tests {
             ("A b c", "a b:drained c:drained", 3, "QuorumLost"),
             ("A* B C", "a:busy b:update c", 3, "WaitingForTurn"),
             ("A* B", "a:update b c:join", 3, "go c"),
+            // The load balancers.
+            ("A* B", "a:leave b!", 1, "WaitingForLoadBalancer"),
+            ("A* B C", "a:update b c!", 3, "WaitingForLoadBalancer"),
+            ("A* B C", "a:update b c!update", 3, "go c"),
+            ("A* B C", "a b:leave c!leave", 1, "go b"),
             // Members without a Machine.
             ("A* _?", "a b:join", 3, "remove _"),
             ("A* _?", "a b~", 3, ""),

@@ -69,6 +69,42 @@ fn seat(cx: &Context, site: &Site, machine: &Machine) -> Seat {
         member,
         joining_since,
         launched_at,
+        unserved: None,
+    }
+}
+
+/// Notes on each seat whether the load balancers send it traffic. They are asked only when a member wants to stop.
+async fn ask_load_balancers(
+    cx: &Context,
+    cluster: &Cluster,
+    site: &Site,
+    machines: &[Arc<Machine>],
+    seats: &mut [Seat],
+) {
+    let wants_to_stop = |seat: &Seat| matches!(seat.intent, Intent::Leave | Intent::Disrupt);
+    let ids = Vec::from_iter(machines.iter().filter_map(|machine| machine.vm_id().map(String::from)));
+    if ids.len() < 2 || !seats.iter().any(wants_to_stop) {
+        return;
+    }
+    let ask = async {
+        let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
+        provider.unserved_api_servers(&cluster, &ids).await
+    };
+    let answer = cloud("unserved_api_servers", ask).await;
+    if let Err(error) = &answer {
+        tracing::warn!(%error, "cannot ask the load balancers");
+    }
+    for (seat, machine) in seats.iter_mut().zip(machines) {
+        seat.unserved = match &answer {
+            Ok(unserved) if unserved.iter().any(|id| Some(id.as_str()) == machine.vm_id()) => Some(format!(
+                "waiting for the load balancers to send traffic to Machine {}; if this lasts, check its API server",
+                seat.machine
+            )),
+            Ok(_) => None,
+            // Without an answer, the one that wants to stop may be the only one that they use.
+            Err(_) if wants_to_stop(seat) => None,
+            Err(error) => Some(format!("the load balancers cannot be asked ({}); see the manager's log", error.code)),
+        };
     }
 }
 
@@ -96,8 +132,9 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         seat.joining_since.take_if(|_| machine.vm_id().is_some_and(|id| site.vms.lock().sighting(id).is_gone()));
     }
     let workload = site.link().workload();
-    let joined = || seats.iter().filter(|seat| seat.joining_since.is_none()).filter_map(|seat| seat.member.as_ref());
-    let may_be_learning = joined().any(|name| !site.etcd.lock().promoted.contains(name));
+    let joined = seats.iter().filter(|seat| seat.joining_since.is_none()).filter_map(|seat| seat.member.clone());
+    let joined = Vec::from_iter(joined);
+    let may_be_learning = joined.iter().any(|name| !site.etcd.lock().promoted.contains(name));
     if !may_be_learning && seats.iter().all(|seat| matches!(seat.intent, Intent::Stay | Intent::Disrupted)) {
         publish(&cx, &site, Clearance::default());
         site.etcd.lock().removed.clear();
@@ -113,8 +150,9 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         Ok(etcd) => {
             let is_learner =
                 |name: &String| etcd.members.iter().any(|member| member.is_learner && member.name == *name);
-            site.etcd.lock().promoted = joined().filter(|name| !is_learner(name)).cloned().collect();
+            site.etcd.lock().promoted = joined.into_iter().filter(|name| !is_learner(name)).collect();
             let vm_is_gone = confirm_gone(&cx, &cluster, &site, etcd, &seats).await?;
+            ask_load_balancers(&cx, &cluster, &site, &machines, &mut seats).await;
             gate::plan(&Observed {
                 now: runtime::now(),
                 members: &etcd.members,

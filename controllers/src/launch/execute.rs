@@ -111,6 +111,7 @@ impl Launcher<'_> {
                 cluster: &self.cluster.spec,
                 config,
                 made: &infrastructure,
+                programs: &self.cx.programs,
                 kubeadm_version,
                 token: &token,
                 mode,

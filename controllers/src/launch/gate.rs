@@ -1,6 +1,6 @@
 //! Whether a Machine may be launched yet. The launcher obeys the answer, and the Machine reports it.
 
-use drover_api::{Machine, Verdict};
+use drover_api::{Machine, REMOVED_FLAG, Verdict};
 
 use crate::site::ClusterView;
 
@@ -13,8 +13,15 @@ pub fn obstacle(machine: &Machine, cluster: Option<&ClusterView>) -> Option<Verd
     if cluster.deleting {
         return waiting("is being deleted");
     }
+    if let Some(why) = machine.spec.config.removed_flag_error(machine.spec.config.version) {
+        return Some(Verdict::stalled(REMOVED_FLAG, why));
+    }
     if !cluster.provisioned {
         return waiting("has no infrastructure yet; see its conditions");
+    }
+    if let Some(most) = cluster.most_nodes.filter(|most| cluster.vms >= *most) {
+        let why = format!("the podCIDR of Cluster {name} holds {most} Nodes, and is full; scale a pool down");
+        return Some(Verdict::stalled("PodRangeFull", why));
     }
     if machine.is_control_plane() {
         match &cluster.starting {

@@ -71,6 +71,15 @@ impl Launcher<'_> {
         let unbound = cx.machines.all_in(&group::unbound(&self.site.key));
         // A launch that cannot be read may name any of the waiting Machines.
         let mut candidates = if launches.len() == entries.len() { self.candidates(&unbound) } else { Vec::new() };
+        if let Some(most) = self.view.most_nodes {
+            // Counted after the Machines were read, so that one that is bound meanwhile is not missed.
+            let launched = unbound.iter().filter(|machine| of_machine(cx, machine).is_some()).count();
+            let vms = cx.machines.count_in(&group::cluster(&self.site.key)).saturating_sub(unbound.len()) + launched;
+            candidates.truncate(most.saturating_sub(vms));
+            if self.view.vms >= most {
+                wiring::wake_unbound(cx, &self.site.key);
+            }
+        }
         let pools_growing = !self.site.growing.lock().is_empty();
 
         let mut memory = self.site.launcher.lock();

@@ -5,17 +5,28 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 
 const LINES: usize = 12;
-const WIDTH: usize = 200;
+const WIDTH: usize = 300;
+/// The boot script ends with this when it fails.
+const FAILED: &str = "drover: failed";
+
+/// Whether an excerpt shows that the boot script has failed.
+pub fn shows_failure(excerpt: &str) -> bool {
+    excerpt.contains(FAILED)
+}
 
 pub fn excerpt(output: &str) -> String {
     let lines: Vec<_> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     // cloud-init and the login prompt print a good deal after the script has failed.
-    let end = lines.iter().rposition(|line| line.contains("drover: failed")).map_or(lines.len(), |index| index + 1);
-    let shown = lines[end.saturating_sub(LINES)..end]
-        .iter()
-        .map(|line| redact(line).chars().filter(|letter| !letter.is_control()).take(WIDTH).collect());
+    let end = lines.iter().rposition(|line| line.contains(FAILED)).map_or(lines.len(), |index| index + 1);
+    let shown = lines[end.saturating_sub(LINES)..end].iter().map(|line| {
+        redact(&PREFIX.replace(line, "")).chars().filter(|letter| !letter.is_control()).take(WIDTH).collect()
+    });
     shown.collect::<Vec<String>>().join("\n")
 }
+
+/// What the kernel and the journal put in front of each line that cloud-init sends to a serial console.
+static PREFIX: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?-u)^\[ *[0-9.]+\] cloud-init\[[0-9]+\]: ").expect("the pattern is fixed"));
 
 const LABEL: &str = r"(?:passw(?:or)?d|secret|token|authorization|api[_-]?key|access_key)[\w-]*";
 

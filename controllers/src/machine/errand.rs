@@ -1,11 +1,14 @@
 //! The work on a Node that takes several calls: a drain, or a task. Neither is watched, so each is looked at again
 //! and again while it lasts.
 
-use drover_api::{Machine, Timestamp, Update, keys, names};
+use std::sync::Arc;
+
+use drover_api::{Cluster, Machine, Timestamp, Update, keys, names};
 use serde_json::json;
 
 use crate::{
     bootstrap,
+    context::Context,
     runtime::{Backoff, Error, Pace, Result},
     site::Site,
     workload::{
@@ -63,8 +66,8 @@ pub fn task_name(machine: &Machine, update: &Update) -> String {
 }
 
 pub async fn apply(
-    cluster: &drover_api::Cluster,
-    site: &Site,
+    cx: &Context,
+    (cluster, site): &(Arc<Cluster>, Arc<Site>),
     workload: &Workload,
     machine: &Machine,
     node: &Node,
@@ -85,6 +88,7 @@ pub async fn apply(
         kubeadm_version,
         &infrastructure.boot,
         &cluster.spec.mirror,
+        &cx.programs,
     )?;
     let annotations = json!({keys::TASK_VERSION: update.to.version});
     let task =

@@ -2,6 +2,7 @@
 
 pub mod console;
 mod errand;
+mod join;
 mod plan;
 mod repair;
 mod report;
@@ -131,10 +132,10 @@ async fn act(
     let uid = meta.uid.clone().unwrap_or_default();
     let (subject, finding) = match action {
         Action::Drain(node, cordoned) => (cordoned, errand::drain(workload()?.as_ref(), &node, cordoned).await),
-        Action::Apply { node, update, may_start } => {
-            let (cluster, site) = cluster()?;
-            (update.since, errand::apply(cluster, site, workload()?.as_ref(), machine, &node, &update, may_start).await)
-        }
+        Action::Apply { node, update, may_start } => (
+            update.since,
+            errand::apply(cx, cluster()?, workload()?.as_ref(), machine, &node, &update, may_start).await,
+        ),
         Action::Adopt => {
             let labels = json!({keys::CLUSTER_LABEL: machine.spec.cluster_name});
             return cx

@@ -6,25 +6,19 @@ use std::{
 };
 
 use drover_api::{
-    Machine, MachineRecord, OperationKind as Kind, Phase, SignedDuration, State, Step, Timestamp, Truth, Update,
-    Verdict, Version, keys,
+    Machine, MachineRecord, OperationKind as Kind, Phase, State, Step, Timestamp, Truth, Update, VM_GONE, Verdict,
+    Version, keys,
 };
 use drover_provider::{Error, TagChange, VmState};
 use serde_json::{Value, json};
 
-use super::{errand::Look, repair, report::Report, retire, update};
+use super::{errand::Look, join, repair, report::Report, retire, update};
 use crate::{
     launch::{Slot, gate},
     site::ClusterView,
     vms::{Order, Sighting, Want},
     workload::Node,
 };
-
-/// Most VMs that fail to start do so at once, but asking sooner would cost calls for all those that join.
-const FIRST_LOOK: SignedDuration = SignedDuration::from_secs(10);
-/// The console of a VM that has not joined is read at this age, and each time that its age has doubled.
-const FIRST_CONSOLE: SignedDuration = SignedDuration::from_mins(2);
-const CONSOLE_READS: u32 = 5;
 
 pub struct Observed<'a> {
     pub now: Timestamp,
@@ -239,10 +233,19 @@ fn run(seen: &Observed, record: &MachineRecord, cluster: &ClusterView) -> Plan {
     retag(seen, record, plan)
 }
 
+/// The cloud's reason for a VM's state, as a clause.
+pub fn cloud_reason(seen: &Observed) -> String {
+    seen.vm.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default()
+}
+
 fn lost(seen: &Observed) -> Plan {
     let id = seen.machine.vm_id().unwrap_or_default();
-    let plan =
-        Plan::from(Report::failed("VmGone", format!("VM {id} no longer exists; delete this Machine to replace it")));
+    // After a restart the cloud may no longer say why.
+    let said = seen.machine.verdict().filter(|said| said.reason == VM_GONE).map(|said| said.message);
+    let message = said.unwrap_or_else(|| {
+        format!("VM {id} no longer exists{}; delete this Machine to replace it", cloud_reason(seen))
+    });
+    let plan = Plan::from(Report::failed(VM_GONE, message));
     match &seen.node {
         // A control plane's Node goes after its etcd member.
         NodeView::Present(node) if node.metadata.deletion_timestamp.is_some() || seen.machine.is_control_plane() => {
@@ -257,7 +260,7 @@ fn lost(seen: &Observed) -> Plan {
 
 fn health(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Plan {
     let (machine, id) = (seen.machine, &record.provider_id);
-    let joining = || joining(seen, record);
+    let joining = || join::wait(seen, record, creating(machine));
     let ailing =
         |phase, verdict| Plan::from(Report::running(phase, verdict)).wanting(Want::Watch(Timestamp::UNIX_EPOCH));
     let unhealthy = |reason, why| ailing(Phase::Unhealthy, Verdict::working(reason, why));
@@ -267,9 +270,10 @@ fn health(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Plan {
             let plan = match (node.is_ready, has_joined) {
                 (true, _) if patch.is_none() || has_joined => Report::running(Phase::Ready, Verdict::ready()).into(),
                 (_, false) => joining(),
-                _ if seen.vm.state == Some(VmState::Stopped) => {
-                    unhealthy("VmStopped", format!("VM {id} is stopped; start it, or delete this Machine"))
-                }
+                _ if seen.vm.state == Some(VmState::Stopped) => unhealthy(
+                    "VmStopped",
+                    format!("VM {id} is stopped{}; start it, or delete this Machine", cloud_reason(seen)),
+                ),
                 _ => unhealthy("NodeNotReady", format!("Node {} is not Ready: {}", node.name(), node.trouble)),
             };
             plan.after(patch)
@@ -283,23 +287,6 @@ fn health(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Plan {
             ailing(Phase::Unknown, unreachable(machine).with_ready(Truth::Unknown))
         }
     }
-}
-
-fn joining(seen: &Observed, record: &MachineRecord) -> Plan {
-    let read_at = |count: u32| record.launched_at + FIRST_CONSOLE * (1 << count);
-    let reads = (0..CONSOLE_READS).take_while(|&count| seen.now >= read_at(count)).count() as u32;
-    let waiting = format!("waiting for VM {} to become a Ready Node", record.provider_id);
-    let said = seen.machine.verdict().map(|verdict| verdict.message).filter(|said| said.starts_with(&waiting));
-    let message = match &seen.order {
-        Some((Order::Console(_), Ok(excerpt))) if !excerpt.is_empty() => {
-            format!("{waiting}. Its console ends:\n{excerpt}")
-        }
-        _ => said.unwrap_or(waiting),
-    };
-    let report =
-        Report::during(Phase::Joining, creating(seen.machine), Step::Join, Verdict::working("Joining", message));
-    let plan = Plan { order: (reads > 0).then_some(Order::Console(reads)), ..report.into() };
-    plan.wanting(Want::Watch(record.launched_at + FIRST_LOOK)).again_at((reads < CONSOLE_READS).then(|| read_at(reads)))
 }
 
 /// Gives the Node its labels and taints, and then lifts a cordon of drover's that no operation needs any more.

@@ -42,7 +42,7 @@ pub fn healthy() -> Case {
         "labels": {keys::CLUSTER_LABEL: "c"},
         "annotations": {keys::RECORD: to_json(&record).to_string()},
     });
-    let version = Some(drover_api::Version::DEFAULT);
+    let version = Some(drover_api::Version::TESTED);
     let cluster = ClusterView { provisioned: true, initialized: true, version, ..ClusterView::default() };
     Case { machine: json!({"metadata": metadata, "spec": spec}), cluster, launch: None, vm: None, node: node(true) }
 }
@@ -81,7 +81,7 @@ impl Case {
     /// What the plan does, or else the phase and the reason that it reports.
     pub fn outcome(self) -> String {
         let machine: Machine = serde_json::from_value(self.machine).unwrap();
-        let vm = Sighting { state: self.vm, error: None };
+        let vm = Sighting { state: self.vm, ..Sighting::default() };
         let (cluster, launch, node) = (Some(self.cluster), self.launch, self.node);
         let (now, order, look) = (Timestamp::UNIX_EPOCH, None, None);
         let plan = plan(&Observed {

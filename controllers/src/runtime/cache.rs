@@ -125,6 +125,10 @@ impl<K: Stored> Cache<K> {
         self.groups.get(group).into_iter().flatten()
     }
 
+    pub fn count(&self, group: &str) -> usize {
+        self.groups.get(group).map_or(0, BTreeMap::len)
+    }
+
     pub fn position(&self) -> u64 {
         self.watched
     }

@@ -61,6 +61,10 @@ impl<K: Stored> Store<K> {
         self.cache.read().group(group).next().is_some()
     }
 
+    pub fn count_in(&self, group: &str) -> usize {
+        self.cache.read().count(group)
+    }
+
     pub fn entries_in(&self, group: &str) -> Vec<Entry<K>> {
         self.cache.read().group(group).map(|(_, entry)| entry.clone()).collect()
     }

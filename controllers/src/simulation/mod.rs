@@ -113,7 +113,9 @@ impl World {
         let bell = idle.clone();
         let runtime =
             tokio::runtime::Builder::new_current_thread().on_thread_park(move || bell.notify_one()).build().unwrap();
-        runtime.spawn(async { crate::run(network::client(Side::Management), Arc::new(cloud::Api), None).await });
+        runtime.spawn(async {
+            crate::run(network::client(Side::Management), Arc::new(cloud::Api), Default::default(), None).await
+        });
         self.manager = Some(Manager { runtime, idle });
         self.let_manager_run();
     }

@@ -81,6 +81,10 @@ impl Site {
         self.link.lock().clone()
     }
 
+    pub fn console_is_free(&self) -> bool {
+        self.infrastructure.lock().as_ref().is_some_and(|made| made.boot.console_is_free)
+    }
+
     /// Drops the link's connections, and has the cluster controller make new ones.
     pub fn reconnect(&self, cx: &Context) {
         *self.link_task.lock() = None;

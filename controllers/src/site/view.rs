@@ -31,12 +31,20 @@ pub struct ClusterView {
     pub etcd: control_plane::Clearance,
     /// It is protected, and its namespace is being deleted.
     pub must_outlive_namespace: bool,
+    pub console_is_free: bool,
+    /// How many Nodes its pod range holds, where drover knows that.
+    pub most_nodes: Option<usize>,
+    /// How many of its Machines have a VM.
+    pub vms: usize,
 }
 
 impl Site {
     pub fn view(&self, cx: &Context, cluster: &Cluster) -> ClusterView {
         let record = cluster.record();
         let mut members = cx.machines.all_in(&group::control_plane(&self.key));
+        let most_nodes =
+            members.first().and_then(|first| cluster.spec.most_nodes(&first.spec.config.bootstrap.kubeadm));
+        let unbound = cx.machines.count_in(&group::unbound(&self.key));
         let control_plane_vms = members.iter().filter(|machine| machine.vm_id().is_some()).count();
         let expects_control_plane = members.iter().any(|machine| !machine.is_deleting());
         members.retain(|machine| machine.state() != Some(drover_api::State::Failed));
@@ -54,6 +62,9 @@ impl Site {
         let cluster::Memory { is_claiming, is_cleared, .. } = *self.cluster.lock();
         ClusterView {
             control_plane_vms,
+            most_nodes,
+            vms: cx.machines.count_in(&group::cluster(&self.key)).saturating_sub(unbound),
+            console_is_free: self.console_is_free(),
             expects_control_plane,
             paused: cluster.is_paused(),
             deleting,

@@ -41,6 +41,8 @@ pub enum Want {
 pub struct Sighting {
     /// `None` until the cloud has said.
     pub state: Option<VmState>,
+    /// The cloud's own words for why it has stopped or ended.
+    pub reason: Option<String>,
     pub error: Option<Error>,
 }
 
@@ -107,19 +109,19 @@ impl Memory {
         answer: &Result<Vec<Vm>, Error>,
         lag: SignedDuration,
         asked: Timestamp,
-    ) -> HashMap<String, VmState> {
+    ) -> HashMap<String, (VmState, Option<String>)> {
         let Ok(vms) = answer else { return HashMap::new() };
         let listable =
             ids.iter().filter(|id| self.subjects.get(*id).is_some_and(|subject| asked >= subject.launched_at + lag));
-        let absent = listable.map(|id| (id.clone(), VmState::Terminated));
-        absent.chain(vms.iter().map(|vm| (vm.provider_id.clone(), vm.state))).collect()
+        let absent = listable.map(|id| (id.clone(), (VmState::Terminated, None)));
+        absent.chain(vms.iter().map(|vm| (vm.provider_id.clone(), (vm.state, vm.state_reason.clone())))).collect()
     }
 
     /// Takes those states in, with the error that came with them, and returns the ids whose sighting changed.
     fn learn(
         &mut self,
         ids: Vec<String>,
-        states: &HashMap<String, VmState>,
+        states: &HashMap<String, (VmState, Option<String>)>,
         error: Option<&Error>,
         asked: Timestamp,
     ) -> Vec<String> {
@@ -128,10 +130,11 @@ impl Memory {
             self.next_describe.max(asked + SignedDuration::from_millis(watched.min(2_000) as i64 * 15));
         let changed = |id: &String| {
             let Some(subject) = self.subjects.get_mut(id) else { return false };
-            let state = states.get(id).copied();
+            let (state, reason) = states.get(id).cloned().unzip();
             let is_ending = matches!(state, Some(VmState::Terminating | VmState::Terminated));
             let error = error.filter(|_| !is_ending).cloned();
-            let seen = Sighting { state: state.or(subject.seen.state), error };
+            let reason = reason.flatten().or_else(|| subject.seen.reason.clone());
+            let seen = Sighting { state: state.or(subject.seen.state), reason, error };
             let code = |seen: &Sighting| seen.error.as_ref().map(|error| error.code);
             let changed = (seen.state, code(&seen)) != (subject.seen.state, code(&subject.seen));
             if seen.is_gone() {
@@ -194,7 +197,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         }
         let states = site.vms.lock().states(&ids, &answer, lag, asked);
         if cluster.spec.existing.is_some() || !cluster.is_going() {
-            let ended = states.iter().filter(|(_, state)| **state == VmState::Terminated).map(|(id, _)| id);
+            let ended = states.iter().filter(|(_, (state, _))| *state == VmState::Terminated).map(|(id, _)| id);
             find_late_nodes(&cx, &site, ended.collect()).await?;
         }
         let changed = site.vms.lock().learn(ids, &states, refusal.or(answer.err()).as_ref(), asked);
@@ -213,7 +216,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         }
     }
     let memory = site.vms.lock();
-    let retries = memory.open_orders().map(|(_, pending)| pending.backoff.until);
+    let retries = memory.open_orders().map(|(.., due)| due);
     let at = memory.subjects.values().map(|subject| subject.backoff.until).chain(retries).min();
     Ok(Next { at, rest }.after_scan(scan))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::SignedDuration;
+use drover_api::{SignedDuration, Timestamp};
 use drover_provider::{Error, TagChange};
 
 use super::Memory;
@@ -13,22 +13,23 @@ use crate::{
     wiring,
 };
 
-const CONSOLES_A_ROUND: usize = 5;
-const CONSOLE_ROUND: SignedDuration = SignedDuration::from_secs(30);
+/// How many consoles of one cluster are read, and how often. Each is a call of its own.
+const CLOUD_CONSOLES: (usize, SignedDuration) = (5, SignedDuration::from_secs(15));
+const FREE_CONSOLES: (usize, SignedDuration) = (32, SignedDuration::from_secs(1));
 
 /// A call about a VM that stays.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Order {
     Retag(TagChange),
-    /// Reads its console for the n-th time.
-    Console(u32),
+    /// Reads its console again and again, until the order is taken back.
+    Console,
     /// For this request.
     Reboot(u32),
 }
 
 pub struct Pending {
     order: Order,
-    pub backoff: Backoff,
+    backoff: Backoff,
     outcome: Option<Result<String, Error>>,
 }
 
@@ -51,39 +52,42 @@ impl Memory {
         self.orders.get(id).and_then(|pending| Some((pending.order.clone(), pending.outcome.clone()?)))
     }
 
-    pub(super) fn open_orders(&self) -> impl Iterator<Item = (&String, &Pending)> {
-        self.orders.iter().filter(|(_, pending)| !matches!(pending.outcome, Some(Ok(_))))
+    /// The orders that are not done, each with the time from which it may be tried.
+    pub(super) fn open_orders(&self) -> impl Iterator<Item = (&String, &Order, Timestamp)> {
+        self.orders.iter().filter_map(|(id, pending)| match (&pending.order, &pending.outcome) {
+            (Order::Console, _) => Some((id, &pending.order, pending.backoff.until.max(self.next_consoles))),
+            (_, Some(Ok(_))) => None,
+            (order, _) => Some((id, order, pending.backoff.until)),
+        })
+    }
+
+    /// The calls to make now. VMs with the same order share one, and consoles take turns.
+    fn due_calls(&mut self, now: Timestamp, consoles: (usize, SignedDuration)) -> Vec<(Order, Vec<String>)> {
+        let mut batches = BTreeMap::<Order, Vec<String>>::new();
+        for (id, order, _) in self.open_orders().filter(|(.., due)| *due <= now) {
+            batches.entry(order.clone()).or_default().push(id.clone());
+        }
+        let mut unread = batches.remove(&Order::Console).unwrap_or_default();
+        let (most, pause) = consoles;
+        if !unread.is_empty() {
+            self.next_consoles = now + pause;
+        }
+        unread.sort_by_key(|id| self.orders[id].backoff.until);
+        batches.into_iter().chain(unread.into_iter().take(most).map(|id| (Order::Console, vec![id]))).collect()
     }
 }
 
-/// Makes one call for all the VMs that have the same order. Returns whether it made any.
+/// Makes the calls that are due. Returns whether there were any.
 pub async fn carry_out(cx: &Context, cluster: &drover_api::Cluster, site: &Site) -> bool {
-    let (mut batches, now) = (BTreeMap::<Order, Vec<String>>::new(), runtime::now());
-    for (id, pending) in site.vms.lock().open_orders().filter(|(_, pending)| pending.backoff.is_due(now)) {
-        batches.entry(pending.order.clone()).or_default().push(id.clone());
-    }
-    let (consoles, mut batches): (Vec<_>, Vec<_>) =
-        batches.into_iter().partition(|(order, _)| matches!(order, Order::Console(_)));
-    // Each console is a call of its own. When many VMs fail to join, a few tell why.
-    for (index, (order, id)) in
-        consoles.into_iter().flat_map(|(order, ids)| ids.into_iter().map(move |id| (order.clone(), id))).enumerate()
-    {
-        if index < CONSOLES_A_ROUND && now >= site.vms.lock().next_consoles {
-            batches.push((order, vec![id]));
-        } else if let Some(pending) = site.vms.lock().orders.get_mut(&id) {
-            pending.backoff.until = now + CONSOLE_ROUND;
-        }
-    }
-    if batches.iter().any(|(order, _)| matches!(order, Order::Console(_))) {
-        site.vms.lock().next_consoles = now + CONSOLE_ROUND;
-    }
+    let consoles = if site.console_is_free() { FREE_CONSOLES } else { CLOUD_CONSOLES };
+    let batches = site.vms.lock().due_calls(runtime::now(), consoles);
     for (order, ids) in &batches {
         let call = async {
             let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
             match order {
                 Order::Retag(change) => provider.retag(&cluster, ids, change).await.map(|()| String::new()),
                 Order::Reboot(_) => provider.reboot(&cluster, ids).await.map(|()| String::new()),
-                Order::Console(_) => {
+                Order::Console => {
                     provider.console(&cluster, &ids[0]).await.map(|output| crate::machine::console::excerpt(&output))
                 }
             }
@@ -91,17 +95,24 @@ pub async fn carry_out(cx: &Context, cluster: &drover_api::Cluster, site: &Site)
         let name = match order {
             Order::Retag(_) => "retag",
             Order::Reboot(_) => "reboot",
-            Order::Console(_) => "console",
+            Order::Console => "console",
         };
         let outcome = cloud(name, call).await;
         // One wait for the whole batch keeps it one batch.
         let mut backoff = site.vms.lock().orders.get(&ids[0]).map(|pending| pending.backoff).unwrap_or_default();
-        backoff.fail(runtime::now(), Pace::millis(1_000, 120_000));
+        match outcome {
+            Ok(_) => backoff = Backoff { failures: 0, until: runtime::now() },
+            Err(_) => backoff.fail(runtime::now(), Pace::millis(1_000, 120_000)),
+        }
         for id in ids {
+            let mut is_news = false;
             if let Some(pending) = site.vms.lock().orders.get_mut(id).filter(|pending| pending.order == *order) {
-                (pending.outcome, pending.backoff) = (Some(outcome.clone()), backoff);
+                pending.backoff = backoff;
+                is_news = pending.outcome.replace(outcome.clone()).as_ref() != Some(&outcome);
             }
-            wiring::wake_vm(cx, &site.key, id);
+            if is_news {
+                wiring::wake_vm(cx, &site.key, id);
+            }
         }
     }
     !batches.is_empty()

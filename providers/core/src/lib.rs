@@ -9,6 +9,7 @@ mod error;
 pub mod firewall;
 pub mod limit;
 mod preflight;
+pub mod programs;
 pub mod stock;
 mod types;
 

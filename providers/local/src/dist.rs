@@ -4,12 +4,13 @@
 
 use std::path::Path;
 
-use anyhow::Result;
-use drover_api::Version;
+use anyhow::{Context, Result};
+use drover_api::{RELEASES, Version};
 use drover_embedded::{
-    fetch::{COREDNS, Cache, ETCD},
+    fetch::{COREDNS, Cache, ETCD, architecture},
     files,
 };
+use drover_provider::programs::NodePrograms;
 use serde_json::Value;
 
 use crate::{
@@ -18,6 +19,8 @@ use crate::{
     root,
 };
 
+/// The version in the nodes' Debian root.
+const ROOTS_CONTAINERD: (u16, u16) = (1, 6);
 const PAUSE: &str =
     "#!/bin/sh\n[ \"$1\" = -v ] && exit 0\ntrap 'exit 0' INT TERM\nwhile :; do sleep 2000000 & wait $!; done\n";
 const APPLETS: &str = "cat chmod chroot cp date df du echo env false find grep head hostname httpd id ip kill ln ls mkdir mount mv nc \
@@ -28,9 +31,14 @@ fn proxy_image(version: Version) -> String {
     format!("{REPOSITORY}/kube-proxy:{version}")
 }
 
+fn etcd_image(cache: &Cache) -> String {
+    format!("{REPOSITORY}/etcd:{}", etcd_tag(cache))
+}
+
 pub fn is_ready(cache: &Cache, version: Version) -> bool {
     let has_programs = cache.kubernetes_dir(&version.to_string()).exists();
-    has_programs && Images::in_cache(&cache.root).find(&proxy_image(version)).is_ok_and(|found| found.is_some())
+    let is_built = |image: String| Images::in_cache(&cache.root).find(&image).is_ok_and(|found| found.is_some());
+    has_programs && is_built(etcd_image(cache)) && is_built(proxy_image(version))
 }
 
 /// Needs the nodes' root, from which it takes libraries.
@@ -39,24 +47,51 @@ pub async fn ensure(cache: &Cache, version: Version) -> Result<()> {
         return Ok(());
     }
     let programs = cache.kubernetes(&version.to_string()).await?;
-    let etcd = cache.tool(&ETCD, cache.version_of(&ETCD)).await?;
+    let (major, minor) = version.release().oldest_etcd;
+    if format!("{major}.{minor}").as_str() > cache.version_of(&ETCD) {
+        // Once it is in the cache, it is the one that new clusters get.
+        cache.tool(&ETCD, ETCD.official).await?;
+    }
+    let etcd_version = cache.version_of(&ETCD);
+    let etcd = cache.tool(&ETCD, etcd_version).await?;
     let coredns = cache.tool(&COREDNS, cache.version_of(&COREDNS)).await?;
     let _turn = files::lock(&programs).await?;
     let (images, root) = (Images::in_cache(&cache.root), root::path(&cache.root));
+    if version.release().oldest_containerd > ROOTS_CONTAINERD {
+        add_containerd(cache, &programs).await?;
+    }
 
     let shell = images.layer(busybox(&root)?)?;
     images.image(BUSYBOX, &[&shell], &[])?;
     // Each kubeadm asks for its own tag.
-    for tag in ["3.10", "3.10.1", "3.10.2"] {
+    for tag in RELEASES.iter().map(|release| release.pause) {
         images.image(&format!("{REPOSITORY}/pause:{tag}"), &[&shell], &["/pause"])?;
     }
     let (libc, netfilter) = (images.layer(libc(&root)?)?, images.layer(netfilter(&root)?)?);
     program_image(&images, DNS_IMAGE, &[&libc], &coredns, &["coredns"])?;
-    program_image(&images, &format!("{REPOSITORY}/etcd:{}", etcd_tag(cache)), &[&libc], &etcd, &["etcd", "etcdctl"])?;
+    program_image(&images, &etcd_image(cache), &[&libc], &etcd, ETCD.programs(etcd_version))?;
     for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
         program_image(&images, &format!("{REPOSITORY}/{name}:{version}"), &[&libc], &programs, &[name])?;
     }
     program_image(&images, &proxy_image(version), &[&libc, &netfilter], &programs, &["kube-proxy"])
+}
+
+/// Puts a newer containerd beside a version's programs, where the boot script looks for one.
+async fn add_containerd(cache: &Cache, programs: &Path) -> Result<()> {
+    const PROGRAMS: [&str; 2] = ["containerd", "containerd-shim-runc-v2"];
+    let table = NodePrograms::default();
+    let target = cache.root.join("containerd").join(&table.containerd.version.text);
+    let fill = async |into: &Path| {
+        let own = architecture()?;
+        let sum = table.containerd.sha256.iter().find(|(built_for, _)| built_for.to_string() == own);
+        let (_, sum) = sum.with_context(|| format!("there is none for {own}"))?;
+        cache.official.unpack(&table.containerd_file(own), &sum.0, &PROGRAMS, into).await
+    };
+    files::build_once(&target, fill).await.context("cannot fetch containerd")?;
+    for program in PROGRAMS.iter().filter(|program| !programs.join(program).exists()) {
+        std::fs::hard_link(target.join(program), programs.join(program))?;
+    }
+    Ok(())
 }
 
 fn program_image(images: &Images, name: &str, below: &[&Value], from: &Path, programs: &[&str]) -> Result<()> {

@@ -53,7 +53,7 @@ impl Hypervisor {
             account: None,
             spec: ClusterSpec::new(ProviderChoice::Local {}),
         };
-        block_on(drover_provider_local::dist::ensure(&cache, Version::DEFAULT)).unwrap();
+        block_on(drover_provider_local::dist::ensure(&cache, Version::TESTED)).unwrap();
         let images = Images::in_state(&Local::state_dir(&home.path("home")));
         publish_images(&cache, &images);
         let packages =
@@ -65,7 +65,7 @@ impl Hypervisor {
     }
 
     fn launch(&self, id: &str, role: Role, script: String) {
-        let (version, (placement, image_id, vm)) = (Version::DEFAULT, Default::default());
+        let (version, (placement, image_id, vm)) = (Version::TESTED, Default::default());
         let request = LaunchRequest {
             id: id.into(),
             count: 1,
@@ -127,7 +127,7 @@ fn cloud_init(cache: &Cache) -> Layer {
 
 /// Serves the local images under the names that kubeadm asks a cloud VM's registry for.
 fn publish_images(cache: &Cache, ours: &Images) {
-    let (built, version) = (Images::in_cache(&cache.root), Version::DEFAULT.to_string());
+    let (built, version) = (Images::in_cache(&cache.root), Version::TESTED.to_string());
     let find = |name: &str| built.find(name).unwrap().unwrap();
     let layers = |name: &str| {
         let manifest: Value =

@@ -87,6 +87,7 @@ impl Home {
             .env("KUBECONFIG", self.path("kubeconfig"));
         command
             .env("KUBECACHEDIR", self.path("kube-cache"))
+            .env("DROVER_KUBERNETES_VERSION", drover_api::Version::TESTED.to_string())
             .env_remove("KUBERNETES_SERVICE_HOST")
             .env("AWS_EC2_METADATA_DISABLED", "true");
         command

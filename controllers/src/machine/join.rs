@@ -1,0 +1,75 @@
+//! Plans the wait for a new VM to become a Ready Node, and reads on its console whether the boot has failed.
+
+use drover_api::{MachineRecord, OperationKind, Phase, SignedDuration, Step, Verdict};
+use drover_provider::VmState;
+
+use super::{
+    console,
+    plan::{Observed, Plan, cloud_reason},
+    report::Report,
+};
+use crate::vms::{Order, Want};
+
+const BOOT_FAILED: &str = "BootFailed";
+
+/// Most VMs that fail to start do so at once, but asking sooner would cost calls for all those that join.
+const FIRST_DESCRIBE: SignedDuration = SignedDuration::from_secs(10);
+/// No cloud VM runs its boot script sooner.
+const FIRST_CLOUD_CONSOLE: SignedDuration = SignedDuration::from_secs(20);
+/// From this age on, the status quotes the console even if it shows no failure.
+const SLOW_BOOT: SignedDuration = SignedDuration::from_mins(2);
+/// By then each step of the boot script has run out of time.
+const LAST_CONSOLE: SignedDuration = SignedDuration::from_mins(45);
+
+pub fn wait(seen: &Observed, record: &MachineRecord, kind: OperationKind) -> Plan {
+    let verdict = verdict(seen, record);
+    let is_free = seen.cluster.as_ref().is_some_and(|cluster| cluster.console_is_free);
+    let first = if is_free { SignedDuration::ZERO } else { FIRST_CLOUD_CONSOLE };
+    let age = seen.now.duration_since(record.launched_at);
+    let reads_console = verdict.reason != BOOT_FAILED && (first..LAST_CONSOLE).contains(&age);
+    let next_age = [first, SLOW_BOOT, LAST_CONSOLE].into_iter().find(|later| *later > age);
+
+    let report = Report::during(Phase::Joining, kind, Step::Join, verdict);
+    Plan { order: reads_console.then_some(Order::Console), ..report.into() }
+        .wanting(Want::Watch(record.launched_at + FIRST_DESCRIBE))
+        .again_at(next_age.map(|age| record.launched_at + age))
+}
+
+fn verdict(seen: &Observed, record: &MachineRecord) -> Verdict {
+    let id = &record.provider_id;
+    let is_slow = seen.now >= record.launched_at + SLOW_BOOT;
+    // The Machine may have had another VM before this one.
+    let said = seen.machine.verdict().filter(|said| said.message.contains(id));
+    // The boot script runs only once, so its failure is final.
+    if let Some(failure) = said.clone().filter(|said| said.reason == BOOT_FAILED) {
+        return failure;
+    }
+    let console = match &seen.order {
+        Some((Order::Console, outcome)) => Some(outcome),
+        _ => None,
+    };
+    if let Some(Ok(excerpt)) = console
+        && console::shows_failure(excerpt)
+    {
+        let message =
+            format!("VM {id} failed to boot; mend the cause, or delete this Machine to try again:\n{excerpt}");
+        return Verdict::stalled(BOOT_FAILED, message);
+    }
+    if seen.vm.state == Some(VmState::Stopped) {
+        let message = format!("VM {id} stopped before it joined{}; delete this Machine", cloud_reason(seen));
+        return Verdict::stalled("VmStopped", message);
+    }
+
+    let waiting = format!("waiting for VM {id} to become a Ready Node");
+    let message = match (seen.node.present(), console) {
+        _ if !is_slow => waiting,
+        (Some(node), _) if !node.trouble.is_empty() => format!("{waiting}. Its kubelet says: {}", node.trouble),
+        (_, Some(Ok(excerpt))) if !excerpt.is_empty() => format!("{waiting}. Its console ends:\n{excerpt}"),
+        (_, Some(Err(error))) if !error.code.is_transient() => {
+            format!("{waiting}. Its console cannot be read ({}); check the cloud permissions", error.code)
+        }
+        // A console that is no longer read, or has not been read since a restart, stays in the status.
+        _ => said.filter(|said| said.reason == "Joining").map_or(waiting, |said| said.message),
+    };
+    Verdict::working("Joining", message)
+}

@@ -1,0 +1,40 @@
+//! Programs from conda-forge. micromamba checks each package against the channel's index.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use tokio::process::Command;
+
+use crate::{files, process};
+
+/// The name and version of each tool that drover may take from there.
+pub const TOOLS: [(&str, &str); 2] = [("coredns", super::COREDNS.packaged), ("etcd", "3.4.16")];
+
+pub async fn install(micromamba: &Path, packages: &[String], programs: &[&str], into: &Path) -> Result<()> {
+    let scratch = into.join("conda");
+    let mut create = Command::new(micromamba);
+    create.args(["create", "--quiet", "--yes", "--no-deps", "--override-channels", "--channel", "conda-forge"]);
+    create.arg("--prefix").arg(scratch.join("env")).args(packages);
+    // With a home of its own, micromamba leaves no list of environments in the user's.
+    create
+        .env("MAMBA_ROOT_PREFIX", scratch.join("root"))
+        .env("CONDA_REGISTER_ENVS", "false")
+        .env("MAMBA_REGISTER_ENVS", "false");
+    let advice = "conda-forge has only some versions; choose another, or set DROVER_SOURCE=official";
+    process::run(&mut create).await.context(advice)?;
+    super::take_programs(programs, &scratch.join("env/bin"), into)?;
+    files::remove_dir(&scratch)
+}
+
+/// Every release of Kubernetes that it has.
+pub async fn releases(micromamba: &Path) -> Result<Vec<String>> {
+    let mut search = Command::new(micromamba);
+    search.args(["search", "--json", "--override-channels", "--channel", "conda-forge", "kubernetes-server"]);
+    let found: serde_json::Value = serde_json::from_str(&process::run(&mut search).await?)?;
+    Ok(found["result"]["pkgs"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|package| Some(format!("v{}", package["version"].as_str()?)))
+        .collect())
+}
