@@ -11,7 +11,12 @@ use drover_api::{AwsCluster, Credentials, names};
 use drover_provider::{Error, Provider, Result, SecretData, causes, limit::Limit};
 use parking_lot::Mutex;
 
-use crate::{error::typed, groups::Groups, network::Network};
+use crate::{
+    catalogue::Ami,
+    error::{SIGN_IN, typed},
+    groups::Groups,
+    network::Network,
+};
 
 /// Hands out one client for each set of credentials and region.
 pub struct Aws {
@@ -29,8 +34,8 @@ pub struct Account {
     pub launches: Pacer,
     /// By cluster id: where its VMs go.
     pub placements: Mutex<HashMap<String, Arc<(Network, Groups)>>>,
-    /// By image id: its root device and the least size of that, in GiB.
-    pub roots: Mutex<HashMap<String, (String, i32)>>,
+    /// By image id.
+    pub images: Mutex<HashMap<String, Ami>>,
 }
 
 pub struct Pacer(Arc<Limit>);
@@ -79,7 +84,7 @@ impl Aws {
             writes: pacer("writes", 40, 4),
             launches: pacer("launches", 4, 2),
             placements: Mutex::default(),
-            roots: Mutex::default(),
+            images: Mutex::default(),
             id,
         });
         let mut accounts = self.accounts.lock();
@@ -124,9 +129,8 @@ impl Aws {
             config = config.into_builder().credentials_provider(SharedCredentialsProvider::new(role)).build();
         }
         if let Some(provider) = config.credentials_provider() {
-            let cure = "sign in (as with `aws sso login`), or set spec.credentials";
             provider.provide_credentials().await.map_err(|error| {
-                Error::unauthorized(format!("there are no AWS credentials ({}); {cure}", causes(&error)))
+                Error::unauthorized(format!("there are no AWS credentials ({}); {SIGN_IN}", causes(&error)))
             })?;
         }
         Ok(config)

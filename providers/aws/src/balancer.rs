@@ -2,8 +2,7 @@
 
 use aws_sdk_elasticloadbalancingv2::types::{
     Action, ActionTypeEnum, LoadBalancer, LoadBalancerAttribute, LoadBalancerSchemeEnum, LoadBalancerStateEnum,
-    LoadBalancerTypeEnum, ProtocolEnum, Tag, TargetDescription, TargetGroupAttribute, TargetHealthStateEnum,
-    TargetTypeEnum,
+    LoadBalancerTypeEnum, ProtocolEnum, Tag, TargetGroupAttribute, TargetTypeEnum,
 };
 use drover_api::Access;
 use drover_provider::{
@@ -15,7 +14,6 @@ use crate::{
     Scope,
     error::tolerating,
     groups::{Groups, Purpose},
-    instances::instance_id,
     network::Network,
 };
 
@@ -30,14 +28,14 @@ impl Scope<'_> {
         own.into_iter().map(|(key, value)| Tag::builder().key(key).value(value).build()).collect()
     }
 
-    async fn find_balancer(&self, access: Access) -> Result<Option<LoadBalancer>> {
+    pub async fn find_balancer(&self, access: Access) -> Result<Option<LoadBalancer>> {
         let describe = self.account.elb.describe_load_balancers().names(self.balancer_name(access));
         let found =
             self.account.reads.call(async { tolerating(&["LoadBalancerNotFound"], describe.send().await) }).await?;
         Ok(found.and_then(|found| found.load_balancers?.pop()))
     }
 
-    async fn find_target_group(&self, access: Access) -> Result<Option<String>> {
+    pub async fn find_target_group(&self, access: Access) -> Result<Option<String>> {
         let describe = self.account.elb.describe_target_groups().names(self.balancer_name(access));
         let found =
             self.account.reads.call(async { tolerating(&["TargetGroupNotFound"], describe.send().await) }).await?;
@@ -52,12 +50,18 @@ impl Scope<'_> {
                 Some(balancer) => Some(balancer),
                 None => self.create_balancer(access, network, groups).await?,
             };
-            let LoadBalancer { load_balancer_arn, dns_name, state, .. } =
-                balancer.ok_or_else(|| Error::unavailable("a new load balancer is not listed yet"))?;
-            self.ensure_listener(access, &load_balancer_arn.unwrap_or_default(), network).await?;
-            hosts.push(
-                dns_name.filter(|_| state.and_then(|state| state.code) != Some(LoadBalancerStateEnum::Provisioning)),
-            );
+            let unlisted = || Error::unavailable("a new load balancer is not listed yet");
+            let LoadBalancer { load_balancer_arn, dns_name, state, .. } = balancer.ok_or_else(unlisted)?;
+            let (state, reason) = state.map(|state| (state.code, state.reason)).unwrap_or_default();
+            if state == Some(LoadBalancerStateEnum::Failed) {
+                return Err(Error::invalid(format!(
+                    "load balancer {} has failed ({}); delete it, and drover makes another",
+                    self.balancer_name(access),
+                    reason.as_deref().unwrap_or("AWS gives no reason")
+                )));
+            }
+            self.ensure_listener(access, &load_balancer_arn.ok_or_else(unlisted)?, network).await?;
+            hosts.push(if state == Some(LoadBalancerStateEnum::Provisioning) { None } else { dns_name });
         }
         hosts
             .into_iter()
@@ -71,11 +75,10 @@ impl Scope<'_> {
         network: &Network,
         groups: &Groups,
     ) -> Result<Option<LoadBalancer>> {
-        let one_a_zone = || network.subnets.values().filter_map(|ids| ids.first().cloned()).collect();
-        let (scheme, subnets) = match (access, &self.settings.load_balancer_subnets) {
-            (Access::Public, named) if !named.is_empty() => (LoadBalancerSchemeEnum::InternetFacing, named.clone()),
-            (Access::Public, _) => (LoadBalancerSchemeEnum::InternetFacing, one_a_zone()),
-            (Access::Internal, _) => (LoadBalancerSchemeEnum::Internal, one_a_zone()),
+        let subnets = self.balancer_subnets(access, network).await?.into_iter().map(|subnet| subnet.id).collect();
+        let scheme = match access {
+            Access::Public => LoadBalancerSchemeEnum::InternetFacing,
+            Access::Internal => LoadBalancerSchemeEnum::Internal,
         };
         let create = (self.account.elb.create_load_balancer().name(self.balancer_name(access)))
             .r#type(LoadBalancerTypeEnum::Network)
@@ -139,36 +142,6 @@ impl Scope<'_> {
             .port(API_PORT.into())
             .default_actions(forward);
         writes.call(listener.send()).await.map(drop)
-    }
-
-    pub async fn set_targets(&self, ids: &[String]) -> Result<()> {
-        let (elb, writes) = (&self.account.elb, &self.account.writes);
-        let wanted: Vec<_> = ids.iter().filter_map(|id| instance_id(id)).collect();
-        let described = |ids: Vec<&str>| {
-            Some(ids.into_iter().map(|id| TargetDescription::builder().id(id).build()).collect::<Vec<_>>())
-                .filter(|ids| !ids.is_empty())
-        };
-        for &access in balancers(&self.cluster.spec) {
-            let group = self
-                .find_target_group(access)
-                .await?
-                .ok_or_else(|| Error::unavailable("the load balancer has no target group"))?;
-            let health = self.account.reads.call(elb.describe_target_health().target_group_arn(&group).send()).await?;
-            let staying = health.target_health_descriptions().iter().filter(|target| {
-                target.target_health().and_then(|health| health.state()) != Some(&TargetHealthStateEnum::Draining)
-            });
-            let has: Vec<_> = staying.filter_map(|target| target.target()?.id()).collect();
-            if let Some(stale) = described(has.iter().copied().filter(|id| !wanted.contains(id)).collect()) {
-                writes.call(elb.deregister_targets().target_group_arn(&group).set_targets(Some(stale)).send()).await?;
-            }
-            // One at a time, since a VM that is not running fails the whole call.
-            for missing in wanted.iter().filter(|id| !has.contains(id)) {
-                writes
-                    .call(elb.register_targets().target_group_arn(&group).set_targets(described(vec![missing])).send())
-                    .await?;
-            }
-        }
-        Ok(())
     }
 
     pub async fn delete_balancers(&self) -> Result<()> {

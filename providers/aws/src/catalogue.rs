@@ -1,21 +1,63 @@
 //! Instance types and images.
 
-use aws_sdk_ec2::types::{ArchitectureType, Filter, InstanceType};
+use std::collections::BTreeSet;
+
+use aws_sdk_ec2::types::{ArchitectureType, ArchitectureValues, Filter, InstanceType, InstanceTypeInfo, LocationType};
 use drover_api::{ErrorCode, Image};
-use drover_provider::{Architecture, Error, Offer, Result, Size};
+use drover_provider::{Architecture, Error, ImageNeeds, Offer, Result, Size};
 
-use crate::{Scope, tagging::filter};
+use crate::{Scope, error::tolerating, tagging::filter};
 
-const DEFAULT_TYPE: &str = "m6i.large";
+/// Both have 2 CPUs and 8 GiB. An account on the free plan may launch only the first, which some regions lack.
+const DEFAULT_TYPES: [&str; 2] = ["m7i-flex.large", "m6i.large"];
+
+/// What a launch must know about an image.
+#[derive(Clone)]
+pub struct Ami {
+    pub root_device: String,
+    pub needs: ImageNeeds,
+}
 
 impl Scope<'_> {
+    /// The first of these types that the region has.
+    async fn first_type<'a>(&self, names: &[&'a str]) -> Result<(&'a str, InstanceTypeInfo)> {
+        for &name in names {
+            let describe = self.account.ec2.describe_instance_types().instance_types(InstanceType::from(name));
+            let answer = async { tolerating(&["InvalidInstanceType"], describe.send().await) };
+            let found = self.account.reads.call(answer).await?;
+            if let Some(info) = found.and_then(|found| found.instance_types?.pop()) {
+                return Ok((name, info));
+            }
+        }
+        let (region, names) = (&self.settings.region, names.join(" or "));
+        Err(Error::invalid(format!("vm.types: {region} has no type {names}; name one that it has")))
+    }
+
+    /// Each of these types with each zone that offers it. `None` if the credentials may not ask.
+    pub async fn offerings(&self, types: &[&str]) -> Result<Option<BTreeSet<(String, String)>>> {
+        let describe = self.account.ec2.describe_instance_type_offerings();
+        let describe = describe.location_type(LocationType::AvailabilityZone);
+        let describe = describe.filters(filter("instance-type", types.iter().copied()));
+        let mut offerings = BTreeSet::new();
+        let mut token = None;
+        loop {
+            let page = describe.clone().set_next_token(token).send();
+            let page = self.account.reads.call(async { tolerating(&["UnauthorizedOperation"], page.await) }).await?;
+            let Some(page) = page else { return Ok(None) };
+            let found = page.instance_type_offerings().iter();
+            offerings.extend(found.filter_map(|one| Some((one.instance_type()?.to_string(), one.location()?.into()))));
+            token = page.next_token.filter(|token| !token.is_empty());
+            if token.is_none() {
+                return Ok(Some(offerings));
+            }
+        }
+    }
+
     pub async fn offer(&self, vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer> {
-        let vm_type = vm_type.unwrap_or(DEFAULT_TYPE);
-        let describe = self.account.ec2.describe_instance_types().instance_types(InstanceType::from(vm_type));
-        let found = self.account.reads.call(describe.send()).await?.instance_types.and_then(|mut found| found.pop());
-        let info = found.ok_or_else(|| {
-            Error::invalid(format!("vm.types: {} has no type {vm_type}; name one that it has", self.settings.region))
-        })?;
+        let (vm_type, info) = match vm_type {
+            Some(named) => self.first_type(&[named]).await?,
+            None => self.first_type(&DEFAULT_TYPES).await?,
+        };
         let is_arm = info
             .processor_info()
             .is_some_and(|processor| processor.supported_architectures().contains(&ArchitectureType::Arm64));
@@ -30,7 +72,7 @@ impl Scope<'_> {
         Ok(Offer { size, vm_type: vm_type.into(), architecture, image_id: self.resolve(image, architecture).await? })
     }
 
-    async fn resolve(&self, image: Option<&Image>, architecture: Architecture) -> Result<String> {
+    pub async fn resolve(&self, image: Option<&Image>, architecture: Architecture) -> Result<String> {
         let stock = format!("ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-{architecture}-server-*");
         let (name, owner) = match image {
             Some(Image { id: Some(id), .. }) => return Ok(id.clone()),
@@ -50,14 +92,12 @@ impl Scope<'_> {
         self.newest(Some(owner), filters, missing).await
     }
 
-    /// The image's root device, and the least size of that in GiB.
-    pub async fn root_of(&self, image: &str) -> Result<(String, i32)> {
-        if !self.account.roots.lock().contains_key(image) {
-            self.newest(None, vec![filter("image-id", [image])], format!("vm.image: there is no image {image}"))
-                .await?;
+    pub async fn image(&self, id: &str) -> Result<Ami> {
+        if !self.account.images.lock().contains_key(id) {
+            self.newest(None, vec![filter("image-id", [id])], format!("vm.image: there is no image {id}")).await?;
         }
-        let root = self.account.roots.lock().get(image).cloned();
-        root.ok_or_else(|| Error::new(ErrorCode::InvalidImage, format!("vm.image: {image} is not the id of one image")))
+        let image = self.account.images.lock().get(id).cloned();
+        image.ok_or_else(|| Error::new(ErrorCode::InvalidImage, format!("vm.image: {id} is not the id of one image")))
     }
 
     async fn newest(&self, owner: Option<&str>, filters: Vec<Filter>, missing: String) -> Result<String> {
@@ -81,7 +121,13 @@ impl Scope<'_> {
             .find(|mapping| mapping.device_name() == Some(device))
             .and_then(|root| root.ebs()?.volume_size);
         let id = image.image_id().unwrap_or_default().to_owned();
-        self.account.roots.lock().insert(id.clone(), (device.into(), size.unwrap_or_default()));
+        let architecture = match image.architecture() {
+            Some(ArchitectureValues::Arm64) => Some(Architecture::Arm64),
+            Some(ArchitectureValues::X8664) => Some(Architecture::Amd64),
+            _ => None,
+        };
+        let needs = ImageNeeds { architecture, disk_gib: size.unwrap_or_default() };
+        self.account.images.lock().insert(id.clone(), Ami { root_device: device.into(), needs });
         Ok(id)
     }
 }

@@ -1,7 +1,10 @@
 //! Turns the SDK's errors into what the caller should do.
 
+use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
 use drover_provider::{Error, ErrorCode, causes};
+
+pub const SIGN_IN: &str = "sign in with `aws login` or `aws sso login`, or set spec.credentials";
 
 /// The message starts with the cloud's own code.
 pub fn typed<E, R>(error: SdkError<E, R>) -> Error
@@ -10,9 +13,34 @@ where
     R: std::fmt::Debug + 'static,
 {
     match error.code() {
-        Some(code) => Error::new(classify(code), format!("{code}: {}", error.message().unwrap_or_default())),
+        Some(code) => Error::new(classify(code), explain(code, error.message().unwrap_or_default())),
+        None if lacks_credentials(&error) => {
+            Error::unauthorized(format!("the AWS credentials cannot be renewed ({}); {SIGN_IN}", causes(&error)))
+        }
         None => Error::unavailable(causes(&error)),
     }
+}
+
+/// Whether the call was never sent because the SDK got no credentials, as when a session of `aws login` has ended.
+fn lacks_credentials(error: &(dyn std::error::Error + 'static)) -> bool {
+    let mut causes = std::iter::successors(Some(error), |cause| cause.source());
+    let failure = causes.find_map(|cause| cause.downcast_ref::<CredentialsError>());
+    failure.is_some_and(|failure| !matches!(failure, CredentialsError::ProviderTimedOut(_)))
+}
+
+/// Adds the next step to the refusals that a new user is likely to meet.
+fn explain(code: &str, message: &str) -> String {
+    // A thousand characters that only sts:DecodeAuthorizationMessage can read.
+    let message = message.split(" Encoded authorization failure message").next().unwrap_or_default();
+    let next_step = match code {
+        "UnauthorizedOperation" | "AccessDenied" => "grant what docs/aws.md lists",
+        "AuthFailure" | "InvalidClientTokenId" | "ExpiredToken" | "RequestExpired" => SIGN_IN,
+        "InvalidParameterCombination" if message.contains("Free Tier") => {
+            "choose one of those, or upgrade the account from the free plan"
+        }
+        _ => return format!("{code}: {message}"),
+    };
+    format!("{code}: {}; {next_step}", message.trim_end_matches('.'))
 }
 
 /// Lets an error with one of these codes count as an answer of nothing.
@@ -53,10 +81,32 @@ fn classify(code: &str) -> ErrorCode {
         "InvalidInstanceID.NotFound" | "InvalidGroup.NotFound" | "InvalidTarget" | "InvalidSecurityGroup" => {
             ErrorCode::Unavailable
         }
-        "ValidationError" | "MissingParameter" | "UnsupportedOperation" | "VPCIdNotSpecified" => {
-            ErrorCode::InvalidRequest
-        }
+        "ValidationError"
+        | "MissingParameter"
+        | "UnsupportedOperation"
+        | "VPCIdNotSpecified"
+        | "SubnetNotFound"
+        | "AvailabilityZoneNotSupported" => ErrorCode::InvalidRequest,
         _ if code.starts_with("Invalid") => ErrorCode::InvalidRequest,
         _ => ErrorCode::Unavailable,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aws_sdk_ec2::{error::ConnectorError, operation::run_instances::RunInstancesError};
+
+    use super::*;
+
+    #[test]
+    fn a_session_that_has_ended_asks_for_a_new_sign_in() {
+        let unsent = |cause: CredentialsError| {
+            typed(SdkError::<RunInstancesError, ()>::dispatch_failure(ConnectorError::other(cause.into(), None)))
+        };
+        let ended = unsent(CredentialsError::provider_error("the session has expired"));
+        assert_eq!(ended.code, ErrorCode::Unauthorized);
+        assert!(ended.message.contains("the session has expired") && ended.message.contains("`aws login`"), "{ended}");
+        let slow = unsent(CredentialsError::provider_timed_out(std::time::Duration::from_secs(5)));
+        assert_eq!(slow.code, ErrorCode::Unavailable);
     }
 }

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aws_sdk_ec2::types::{IpPermission, IpRange, ResourceType, SecurityGroup, UserIdGroupPair};
+use aws_sdk_ec2::{
+    operation::create_security_group::builders::CreateSecurityGroupFluentBuilder,
+    types::{IpPermission, IpRange, ResourceType, SecurityGroup, UserIdGroupPair},
+};
 use drover_provider::{
     Error, Result,
     firewall::{self, API_PORT, Group, Ports, Source},
@@ -77,7 +80,7 @@ impl Scope<'_> {
         format!("drover-{}-{purpose:?}", self.cluster.id).to_lowercase()
     }
 
-    async fn existing_groups(&self) -> Result<BTreeMap<Purpose, SecurityGroup>> {
+    pub async fn existing_groups(&self) -> Result<BTreeMap<Purpose, SecurityGroup>> {
         let ours = self
             .account
             .ec2
@@ -92,6 +95,15 @@ impl Scope<'_> {
         Ok(found.into_iter().filter_map(|group| Some((purpose(&group)?, group))).collect())
     }
 
+    pub fn create_group(&self, purpose: Purpose, network: &Network) -> CreateSecurityGroupFluentBuilder {
+        let name = self.group_name(purpose);
+        let about = format!("{purpose:?} of the drover cluster {}", self.cluster.name);
+        // The cloud's controller manager wants its tag on exactly one of a VM's groups.
+        let own = tagged(ResourceType::SecurityGroup, tags(self.own_tags(name.clone(), purpose == Purpose::Nodes)));
+        let create = self.account.ec2.create_security_group();
+        create.group_name(name).description(about).vpc_id(&network.vpc).tag_specifications(own)
+    }
+
     pub async fn ensure_groups(&self, network: &Network) -> Result<Groups> {
         let (account, spec, existing) = (self.account, &self.cluster.spec, self.existing_groups().await?);
         let needed = [
@@ -104,20 +116,7 @@ impl Scope<'_> {
             let id = match existing.get(&purpose) {
                 Some(group) => group.group_id.clone(),
                 None => {
-                    // The cloud's controller manager wants its tag on exactly one of a VM's groups.
-                    let (name, about) =
-                        (self.group_name(purpose), format!("{purpose:?} of the drover cluster {}", self.cluster.name));
-                    let own = tagged(
-                        ResourceType::SecurityGroup,
-                        tags(self.own_tags(name.clone(), purpose == Purpose::Nodes)),
-                    );
-                    let create = account
-                        .ec2
-                        .create_security_group()
-                        .group_name(name)
-                        .description(about)
-                        .vpc_id(&network.vpc)
-                        .tag_specifications(own);
+                    let create = self.create_group(purpose, network);
                     account
                         .writes
                         .call(async { tolerating(&["InvalidGroup.Duplicate"], create.send().await) })

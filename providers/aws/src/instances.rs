@@ -35,6 +35,21 @@ fn state(state: Option<&InstanceState>) -> VmState {
     }
 }
 
+/// Why the instance has stopped or ended. EC2 also fills the field for one that is starting, with "pending".
+fn state_reason(instance: &Instance) -> Option<String> {
+    let reason = instance.state_reason()?;
+    let message = reason.message().unwrap_or_default();
+    if state(instance.state()) == VmState::Running || message.is_empty() {
+        return None;
+    }
+    // EC2 says no more than "Client error on launch" when it may not use the key of an encrypted disk.
+    let code = reason.code().unwrap_or_default();
+    if code == "Client.InternalError" || code.starts_with("Client.InvalidKMSKey") {
+        return Some(format!("{message} (check that the disk's KMS key is enabled, and that drover may use it)"));
+    }
+    Some(message.into())
+}
+
 impl Scope<'_> {
     fn vm(&self, instance: &Instance) -> Option<Vm> {
         let zone = instance.placement()?.availability_zone()?;
@@ -59,7 +74,7 @@ impl Scope<'_> {
                 .filter(|(key, value)| !is_ours(key, value))
                 .map(|(key, value)| (key.into(), value.into()))
                 .collect(),
-            state_reason: instance.state_reason().and_then(|reason| reason.message.clone()),
+            state_reason: state_reason(instance),
         })
     }
 

@@ -3,35 +3,76 @@
 use std::{collections::BTreeMap, io::Write, sync::Arc};
 
 use aws_sdk_ec2::error::ProvideErrorMetadata;
+use aws_sdk_ec2::operation::run_instances::{RunInstancesOutput, builders::RunInstancesFluentBuilder};
 use aws_sdk_ec2::types::{
     BlockDeviceMapping, EbsBlockDevice, HostnameType, HttpTokensState, IamInstanceProfileSpecification,
     InstanceMarketOptionsRequest, InstanceMetadataOptionsRequest, InstanceNetworkInterfaceSpecification, InstanceType,
     MarketType, PrivateDnsNameOptionsRequest, ResourceType, VolumeType,
 };
 use base64::{Engine, engine::general_purpose::STANDARD};
-use drover_api::{ErrorCode, Role};
+use drover_api::{ErrorCode, Role, VmConfig};
 use drover_provider::{Error, LaunchRequest, Result, UserData, Vm};
 use flate2::{Compression, write::GzEncoder};
 
 use crate::{
     LAUNCH_TAG, Scope,
     error::tolerating,
-    groups::Purpose,
+    groups::{Groups, Purpose},
+    network::Network,
     tagging::{filter, tagged, tags},
 };
 
 const MOST_USER_DATA: usize = 16 * 1024;
-const DISK_GIB: i32 = 40;
 
 impl Scope<'_> {
-    /// All that is sent follows from `request` and from what cannot change, since EC2 refuses a repeat that differs.
     pub async fn launch(&self, request: &LaunchRequest) -> Result<Vec<Vm>> {
-        if request.vm.gce.is_some() {
-            return Err(Error::invalid("vm.gce: the cluster is on aws; remove it"));
+        if let Some(mistake) = mistakes(&request.vm, &request.user_data).into_iter().next() {
+            return Err(mistake);
         }
-        let (own, user_data) = (request.vm.aws.clone().unwrap_or_default(), compress(&request.user_data)?);
-        let (device, least_gib) = self.root_of(&request.image_id).await?;
-        let disk = (EbsBlockDevice::builder().volume_size(request.vm.disk_gib.unwrap_or(DISK_GIB.max(least_gib))))
+        let placement = self.placement().await?;
+        let (network, groups) = placement.as_ref();
+        let run = self.run_instances(request, network, groups).await?;
+        if request.role == Role::ControlPlane {
+            self.check_balanced(zone(request, network), network).await?;
+        }
+        match self.send(run, "IdempotentInstanceTerminated").await? {
+            Some(made) => made
+                .instances()
+                .iter()
+                .map(|instance| Ok(Vm { launch: request.id.clone(), ..self.whole_vm(instance)? }))
+                .collect(),
+            None => {
+                let left = self.list(Some(filter(&format!("tag:{LAUNCH_TAG}"), [&request.id]))).await?;
+                if left.is_empty() {
+                    return Err(Error::new(ErrorCode::NoCapacity, "the launch's VMs have all ended"));
+                }
+                Ok(left)
+            }
+        }
+    }
+
+    /// Asks EC2 whether it would take this launch. drover's own security groups do not exist yet, and are left out.
+    pub async fn dry_run(&self, request: &LaunchRequest, network: &Network) -> Result<()> {
+        let run = self.run_instances(request, network, &Groups::new()).await?;
+        match self.send(run.dry_run(true), "DryRunOperation").await {
+            // With no group named, EC2 checks the VPC's default one, which a real launch never uses.
+            Err(error) if self.settings.security_groups.is_empty() && error.message.contains(":security-group/") => {
+                Ok(())
+            }
+            answer => answer.map(drop),
+        }
+    }
+
+    /// All that is sent follows from `request` and from what cannot change, since EC2 refuses a repeat that differs.
+    async fn run_instances(
+        &self,
+        request: &LaunchRequest,
+        network: &Network,
+        groups: &Groups,
+    ) -> Result<RunInstancesFluentBuilder> {
+        let own = request.vm.aws.clone().unwrap_or_default();
+        let image = self.image(&request.image_id).await?;
+        let disk = (EbsBlockDevice::builder().volume_size(image.needs.disk_size(&request.vm)))
             .volume_type(VolumeType::Gp3)
             .encrypted(true)
             .set_kms_key_id(own.kms_key_id)
@@ -47,9 +88,11 @@ impl Scope<'_> {
             .instance_type(InstanceType::from(request.placement.vm_type.as_deref().unwrap_or_default()))
             .min_count(1)
             .max_count(request.count.try_into().map_err(Error::invalid)?)
-            .user_data(user_data)
-            .network_interfaces(self.interface(request).await?)
-            .block_device_mappings(BlockDeviceMapping::builder().device_name(device).ebs(disk.build()).build())
+            .user_data(compress(&request.user_data)?)
+            .network_interfaces(self.interface(request, network, groups)?)
+            .block_device_mappings(
+                BlockDeviceMapping::builder().device_name(image.root_device).ebs(disk.build()).build(),
+            )
             .metadata_options(metadata.build())
             // The cloud's controller manager expects a Node to be named as its host is.
             .private_dns_name_options(
@@ -66,6 +109,11 @@ impl Scope<'_> {
                     .then(|| InstanceMarketOptionsRequest::builder().market_type(MarketType::Spot).build()),
             )
             .set_tag_specifications(Some(kinds.map(|kind| tagged(kind, tags(all_tags.clone()))).into()));
+        Ok(run)
+    }
+
+    /// `None` if EC2 answers with the code `expected`.
+    async fn send(&self, run: RunInstancesFluentBuilder, expected: &str) -> Result<Option<RunInstancesOutput>> {
         let mut is_refused = false;
         let send = async {
             let answer = run.send().await;
@@ -73,25 +121,13 @@ impl Scope<'_> {
                 let status = error.raw_response().map(|response| response.status().as_u16());
                 is_refusal(status, error.code(), error.message(), &self.settings.security_groups)
             });
-            tolerating(&["IdempotentInstanceTerminated"], answer)
+            tolerating(&[expected], answer)
         };
         let answer = self.account.launches.call(send).await;
         let refused = |error: Error| {
             if is_refused && error.code == ErrorCode::Unavailable { Error::invalid(error.message) } else { error }
         };
-        match answer.map_err(refused)? {
-            Some(made) => made
-                .instances()
-                .iter()
-                .map(|instance| Ok(Vm { launch: request.id.clone(), ..self.whole_vm(instance)? }))
-                .collect(),
-            None => {
-                let left = self.list(Some(filter(&format!("tag:{LAUNCH_TAG}"), [&request.id]))).await?;
-                Some(left)
-                    .filter(|left| !left.is_empty())
-                    .ok_or_else(|| Error::new(ErrorCode::NoCapacity, "the launch's VMs have all ended"))
-            }
-        }
+        answer.map_err(refused)
     }
 
     /// The tag `Name`, unless the user gives one.
@@ -99,26 +135,23 @@ impl Scope<'_> {
         format!("drover-{}", self.cluster.name)
     }
 
-    async fn interface(&self, request: &LaunchRequest) -> Result<InstanceNetworkInterfaceSpecification> {
-        let known = self.account.placements.lock().get(&self.cluster.id).cloned();
-        let placement = match known {
-            Some(known) => known,
-            None => {
-                let network = self.find_network().await?;
-                let found = Arc::new((network.clone(), self.ensure_groups(&network).await?));
-                self.account.placements.lock().entry(self.cluster.id.clone()).or_insert(found).clone()
-            }
-        };
-        let (network, groups) = placement.as_ref();
-        let zone = request.placement.zone.as_ref().or(network.subnets.keys().next()).cloned().unwrap_or_default();
-        let Some(subnets) = network.subnets.get(&zone) else {
-            let zones: Vec<_> = network.subnets.keys().map(String::as_str).collect();
-            return Err(Error::invalid(format!(
-                "failureDomain: the cluster has no subnet in {zone}; use one of {}",
-                zones.join(", ")
-            )));
-        };
-        let subnet = &subnets[request.id.bytes().map(usize::from).sum::<usize>() % subnets.len()];
+    async fn placement(&self) -> Result<Arc<(Network, Groups)>> {
+        if let Some(known) = self.account.placements.lock().get(&self.cluster.id) {
+            return Ok(known.clone());
+        }
+        let network = self.find_network().await?;
+        let groups = self.ensure_groups(&network).await?;
+        Ok(self.account.placements.lock().entry(self.cluster.id.clone()).or_insert(Arc::new((network, groups))).clone())
+    }
+
+    fn interface(
+        &self,
+        request: &LaunchRequest,
+        network: &Network,
+        groups: &Groups,
+    ) -> Result<InstanceNetworkInterfaceSpecification> {
+        let subnets = network.subnets_in(zone(request, network))?;
+        let subnet = &subnets[request.id.bytes().map(usize::from).sum::<usize>() % subnets.len()].id;
         let ours = groups.iter().filter(|(purpose, _)| {
             **purpose == Purpose::Nodes || (**purpose == Purpose::ControlPlane && request.role == Role::ControlPlane)
         });
@@ -128,6 +161,16 @@ impl Scope<'_> {
             .delete_on_termination(true);
         Ok(interface.build())
     }
+}
+
+fn zone<'a>(request: &'a LaunchRequest, network: &'a Network) -> &'a str {
+    request.placement.zone.as_ref().unwrap_or(&network.zones[0])
+}
+
+/// What is wrong with a launch whatever the account has.
+pub fn mistakes(vm: &VmConfig, user_data: &UserData) -> Vec<Error> {
+    let other_cloud = vm.gce.as_ref().map(|_| Error::invalid("vm.gce: the cluster is on aws; remove it"));
+    other_cloud.into_iter().chain(compress(user_data).err()).collect()
 }
 
 /// Whether EC2 will always refuse a launch, even if its code is not known here. Sending it for ever would block deletion.

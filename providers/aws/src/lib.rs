@@ -1,7 +1,8 @@
 //! Machines on Amazon EC2.
 //!
 //! `account` signs in and paces calls, `network`, `groups` and `balancer` make a cluster's infrastructure,
-//! `catalogue` chooses types and images, `launch` makes VMs and `instances` looks after them.
+//! `targets` puts API servers behind it, `catalogue` chooses types and images, `launch` makes VMs and `instances` looks
+//! after them. `preflight` checks a cluster before any of that is made.
 
 mod account;
 mod balancer;
@@ -11,14 +12,16 @@ mod groups;
 mod instances;
 mod launch;
 mod network;
+mod preflight;
 mod tagging;
+mod targets;
 
 use account::Account;
 pub use account::Aws;
 use async_trait::async_trait;
 use drover_api::{AwsCluster, CloudProvider, Image, ProviderChoice, SignedDuration};
 use drover_provider::{
-    ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Provider, Result, TagChange, Vm, firewall, stock,
+    ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Preflight, Provider, Result, TagChange, Vm, firewall,
 };
 
 const CLUSTER_TAG: &str = "drover:cluster-id";
@@ -67,14 +70,18 @@ impl Provider for Account {
         SignedDuration::from_mins(5)
     }
 
+    fn preflight(&self) -> Option<&dyn Preflight> {
+        Some(self)
+    }
+
     async fn ensure_infrastructure(&self, cluster: &ClusterRef) -> Result<Infrastructure> {
         let scope = self.scope(cluster)?;
         let network = scope.find_network().await?;
         let groups = scope.ensure_groups(&network).await?;
         let addresses = scope.ensure_balancers(&network, &groups).await?;
-        let zones = network.subnets.keys().cloned().collect();
+        let zones = network.zones.clone();
         self.placements.lock().insert(cluster.id.clone(), (network, groups).into());
-        let boot = stock::boot_profile(&cluster.spec, IDENTITY.into());
+        let boot = self.boot_profile(cluster)?;
         Ok(Infrastructure {
             endpoint: firewall::endpoint(&cluster.spec, &addresses),
             zones,
@@ -93,6 +100,10 @@ impl Provider for Account {
 
     async fn set_api_servers(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()> {
         self.scope(cluster)?.set_targets(ids).await
+    }
+
+    async fn unserved_api_servers(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<String>> {
+        self.scope(cluster)?.unserved_targets(ids).await
     }
 
     async fn offer(&self, cluster: &ClusterRef, vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer> {

@@ -7,7 +7,7 @@ use std::{
 
 use drover_api::{ErrorCode, Image, Role, Version, VmConfig};
 
-use crate::{ClusterRef, LaunchRequest, Placement, Provider, Result, TagChange, UserData, Vm, VmState};
+use crate::{ClusterRef, LaunchRequest, Placement, PlannedVms, Provider, Result, TagChange, UserData, Vm, VmState};
 
 /// What the suite needs to know about the provider under test.
 pub struct Subject<'a> {
@@ -25,6 +25,7 @@ pub async fn run(subject: &Subject<'_>) {
     let (provider, [ours, theirs]) = (subject.provider, &subject.clusters);
 
     subject.retry("delete what was never made", async || provider.delete_infrastructure(ours).await).await;
+    subject.passes_preflight(ours).await;
     let made = subject.retry("ensure", async || provider.ensure_infrastructure(ours).await).await;
     let again = subject.retry("ensure again", async || provider.ensure_infrastructure(ours).await).await;
     assert_eq!(made, again, "ensuring twice gives the same infrastructure");
@@ -55,9 +56,7 @@ pub async fn run(subject: &Subject<'_>) {
     let with_new_tags = async || Ok(describe().await?.into_iter().filter(|vm| vm.tags == retagged).collect());
     subject.until("retag changes only the tags that it is given", &pair, with_new_tags).await;
     subject.retry("console", async || provider.console(ours, &pair_ids[0]).await).await;
-    for servers in [&pair_ids[..], &pair_ids[..], &pair_ids[1..], &[]] {
-        subject.retry("set the API servers", async || provider.set_api_servers(ours, servers).await).await;
-    }
+    subject.keeps_api_servers(ours, &pair_ids, made.registers_at_launch).await;
     subject.retry("reboot", async || provider.reboot(ours, &pair_ids).await).await;
     subject.until("a rebooted VM stays the same VM", &pair, describe).await;
 
@@ -86,6 +85,41 @@ fn launch_id(cluster: &ClusterRef, label: &str) -> String {
 }
 
 impl Subject<'_> {
+    async fn passes_preflight(&self, cluster: &ClusterRef) {
+        let Some(preflight) = self.provider.preflight() else { return };
+        let planned = [Role::ControlPlane, Role::Worker].map(|role| PlannedVms {
+            title: format!("the pool of role {role:?}"),
+            role,
+            vm: VmConfig::default(),
+            zones: Vec::new(),
+            user_data: UserData("#!/bin/bash\n".into()),
+        });
+        let problems = self.retry("preflight", async || preflight.check(cluster, &planned).await).await;
+        assert_eq!(problems, Vec::<String>::new(), "a cluster that can be made passes its check");
+    }
+
+    /// The suite's VMs run no API server, so on a real account they never count as served.
+    async fn keeps_api_servers(&self, cluster: &ClusterRef, ids: &[String], registers_at_launch: bool) {
+        let unserved = async |ids: &[String]| self.provider.unserved_api_servers(cluster, ids).await;
+        let at_first = self.retry("ask which API servers are unserved", async || unserved(ids).await).await;
+        let reports_health = registers_at_launch || !at_first.is_empty();
+        if reports_health {
+            assert_eq!(at_first, ids, "a VM that was never registered is unserved");
+        }
+        for servers in [ids, ids, &ids[1..], &[]] {
+            self.retry("set the API servers", async || self.provider.set_api_servers(cluster, servers).await).await;
+            let asked = [servers, std::slice::from_ref(&self.unknown_id)].concat();
+            let answer = self.retry("ask which API servers are unserved", async || unserved(&asked).await).await;
+            assert!(answer.iter().all(|id| asked.contains(id)), "only VMs that were asked about are named: {answer:?}");
+            assert_eq!(answer.contains(&self.unknown_id), reports_health, "a VM that does not exist is unserved");
+        }
+        let as_at_first = async || match unserved(ids).await? {
+            answer if answer == at_first => Ok(()),
+            answer => Err(crate::Error::unavailable(format!("only {answer:?} are unserved"))),
+        };
+        self.retry("a VM that was taken out is unserved again", as_at_first).await;
+    }
+
     async fn launch(&self, cluster: &ClusterRef, label: &str, count: usize) -> BTreeSet<String> {
         let offer = self.retry("offer", async || self.provider.offer(cluster, None, None).await).await;
         let by_id = Image { id: Some(offer.image_id.clone()), ..Image::default() };

@@ -1,9 +1,15 @@
 //! Checks a cluster against its cloud account, before anything that costs money is made.
 
-use async_trait::async_trait;
-use drover_api::{Role, VmConfig};
+use std::collections::HashMap;
 
-use crate::{BootProfile, ClusterRef, Result, UserData};
+use async_trait::async_trait;
+use drover_api::{ErrorCode, Image, Role, VmConfig};
+
+use crate::{Architecture, BootProfile, ClusterRef, Error, Offer, Provider, Result, UserData};
+
+/// kubeadm refuses to run a control plane on less.
+const CONTROL_PLANE_CPUS: i64 = 2;
+const CONTROL_PLANE_MIB: i64 = 1700;
 
 /// The VMs that one MachineDeployment, lone MachineSet or lone Machine will ask for.
 #[derive(Clone, Debug)]
@@ -28,4 +34,116 @@ pub trait Preflight: Send + Sync {
     ///
     /// An error means that the check could not be made, as when a call is throttled or the credentials are refused.
     async fn check(&self, cluster: &ClusterRef, planned: &[PlannedVms]) -> Result<Vec<String>>;
+}
+
+/// What a cloud's catalogue says about an image.
+#[derive(Clone, Copy, Debug)]
+pub struct ImageNeeds {
+    /// `None` if the image does not say.
+    pub architecture: Option<Architecture>,
+    /// The smallest disk that it fits on.
+    pub disk_gib: i32,
+}
+
+impl ImageNeeds {
+    /// The size of the boot disk: the one that is asked for, or else 40 GiB or what the image needs.
+    pub fn disk_size(&self, vm: &VmConfig) -> i32 {
+        vm.disk_gib.unwrap_or(self.disk_gib.max(40))
+    }
+}
+
+impl PlannedVms {
+    /// The zones that its VMs may go to.
+    pub fn zones_or<'a>(&'a self, clusters: &'a [String]) -> &'a [String] {
+        if self.zones.is_empty() { clusters } else { &self.zones }
+    }
+
+    /// Why this type, this image and the rest of the plan do not go together.
+    pub fn mismatches(&self, offer: &Offer, image: &ImageNeeds) -> Vec<Error> {
+        let Offer { vm_type, architecture, image_id, size } = offer;
+        let mut reasons = Vec::new();
+        if let Some(built_for) = image.architecture.filter(|built_for| built_for != architecture) {
+            reasons.push(format!(
+                "vm.image: {image_id} is built for {built_for}, and {vm_type} is {architecture}; change one of them"
+            ));
+        }
+        if image.disk_size(&self.vm) < image.disk_gib {
+            reasons
+                .push(format!("vm.diskGiB: {image_id} needs a disk of {} GiB; ask for at least that", image.disk_gib));
+        }
+        if self.role == Role::ControlPlane && (size.cpus < CONTROL_PLANE_CPUS || size.memory_mib < CONTROL_PLANE_MIB) {
+            reasons.push(format!(
+                "vm.types: {vm_type} has {} CPUs and {} MiB of memory, and kubeadm needs {CONTROL_PLANE_CPUS} and \
+                 {CONTROL_PLANE_MIB} for a control plane; name a larger type",
+                size.cpus, size.memory_mib
+            ));
+        }
+        reasons.into_iter().map(Error::invalid).collect()
+    }
+}
+
+/// The problems that one [`Preflight::check`] has found so far, and the lookups that its pools share.
+#[derive(Default)]
+pub struct Findings {
+    problems: Vec<String>,
+    offers: HashMap<(Option<String>, Option<Image>), Result<Offer>>,
+}
+
+impl Findings {
+    /// Records each error as a problem of `object`, once.
+    pub fn add(&mut self, object: &str, errors: impl IntoIterator<Item = Error>) {
+        for error in errors {
+            let problem = format!("{object}: {}", error.message);
+            if !self.problems.contains(&problem) {
+                self.problems.push(problem);
+            }
+        }
+    }
+
+    /// Turns the cloud's refusal into a problem of `object`, so that the check can go on. A transient error ends it.
+    pub fn note<T>(&mut self, object: &str, answer: Result<T>) -> Result<Option<T>> {
+        let error = match answer {
+            Ok(value) => return Ok(Some(value)),
+            Err(error) => error,
+        };
+        match error.code {
+            ErrorCode::Unavailable | ErrorCode::Throttled => return Err(error),
+            // These change by the minute, and a launch waits them out.
+            ErrorCode::NoCapacity | ErrorCode::QuotaExceeded => {}
+            ErrorCode::Unauthorized | ErrorCode::InvalidImage | ErrorCode::InvalidRequest => self.add(object, [error]),
+        }
+        Ok(None)
+    }
+
+    /// What a launch would be offered for each of the planned types. A type or an image that is not found is a problem.
+    pub async fn offers(
+        &mut self,
+        provider: &dyn Provider,
+        cluster: &ClusterRef,
+        planned: &PlannedVms,
+    ) -> Result<Vec<Offer>> {
+        let mut types: Vec<_> = planned.vm.types.iter().cloned().map(Some).collect();
+        if types.is_empty() {
+            types.push(None);
+        }
+        let mut offers = Vec::new();
+        for vm_type in types {
+            let wish = (vm_type, planned.vm.image.clone());
+            let answer = match self.offers.get(&wish) {
+                Some(known) => known.clone(),
+                None => provider.offer(cluster, wish.0.as_deref(), wish.1.as_ref()).await,
+            };
+            self.offers.insert(wish, answer.clone());
+            offers.extend(self.note(&planned.title, answer)?);
+        }
+        Ok(offers)
+    }
+
+    pub fn count(&self) -> usize {
+        self.problems.len()
+    }
+
+    pub fn into_problems(self) -> Vec<String> {
+        self.problems
+    }
 }

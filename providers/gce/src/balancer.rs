@@ -7,23 +7,25 @@
 
 use drover_api::Access;
 use drover_provider::{
-    Result,
+    Error, Result,
     firewall::{API_PORT, balancers},
 };
 use futures::future::try_join_all;
 use google_cloud_compute_v1::model as gce;
 use serde_json::json;
 
-use crate::{
-    Scope,
-    network::Network,
-    project::{body, last_part},
-};
+use crate::{Scope, network::Network, project::body};
 
-const SHARED: &str = "api";
+/// The part of a name that the health check and the instance groups have. Both balancers use them.
+pub const SHARED: &str = "api";
+
+/// An instance group as a backend service lists it.
+pub fn backend(group: &gce::InstanceGroup) -> serde_json::Value {
+    json!({"group": group.self_link, "balancingMode": "CONNECTION"})
+}
 
 impl Scope<'_> {
-    fn balancer_name(&self, access: Access) -> String {
+    pub fn balancer_name(&self, access: Access) -> String {
         self.name(if access == Access::Public { "public" } else { "internal" })
     }
 
@@ -48,13 +50,12 @@ impl Scope<'_> {
             )
             .await?;
         let groups = try_join_all(zones.iter().map(|zone| self.ensure_group(zone, network))).await?;
-        let backends: Vec<_> =
-            groups.iter().map(|group| json!({"group": group.self_link, "balancingMode": "CONNECTION"})).collect();
+        let backends: Vec<_> = groups.iter().map(backend).collect();
         let service = json!({"protocol": "TCP", "healthChecks": [check.self_link], "backends": backends});
         try_join_all(needed.iter().map(|&access| self.ensure_balancer(access, network, service.clone()))).await
     }
 
-    async fn ensure_group(&self, zone: &str, network: &Network) -> Result<gce::InstanceGroup> {
+    pub async fn ensure_group(&self, zone: &str, network: &Network) -> Result<gce::InstanceGroup> {
         let (groups, project, name) = (&self.api.groups, &self.settings.project, &self.name(SHARED));
         let group: gce::InstanceGroup = body(json!({"name": name, "network": network.network}))?;
         let get = || groups.get().set_project(project).set_zone(zone).set_instance_group(name).send();
@@ -83,7 +84,11 @@ impl Scope<'_> {
         let get = || api.addresses.get().set_project(project).set_region(region).set_address(name).send();
         let insert =
             api.addresses.insert().set_project(project).set_region(region).set_body(body::<gce::Address>(address)?);
-        let address = api.ensure(project, get, insert.send()).await?.address.unwrap_or_default();
+        let reserved = api.ensure(project, get, insert.send()).await?;
+        let address = reserved.address.unwrap_or_default();
+        if address.is_empty() || reserved.status == Some(gce::address::Status::Reserving) {
+            return Err(Error::unavailable(format!("waiting for the address {name} to be reserved")));
+        }
         let get =
             || api.backend_services.get().set_project(project).set_region(region).set_backend_service(name).send();
         let insert = api
@@ -105,48 +110,6 @@ impl Scope<'_> {
             .set_body(body::<gce::ForwardingRule>(rule)?);
         api.ensure(project, get, insert.send()).await?;
         Ok(address)
-    }
-
-    pub async fn set_backends(&self, ids: &[String]) -> Result<()> {
-        if balancers(&self.cluster.spec).is_empty() {
-            return Ok(());
-        }
-        let (groups, project, name) = (&self.api.groups, &self.settings.project, &self.name(SHARED));
-        for zone in &self.zones(false).await? {
-            let wanted: Vec<_> =
-                ids.iter().filter_map(|id| self.locate(id)).filter(|(own, _)| own == zone).map(|(_, vm)| vm).collect();
-            let list = groups
-                .list_instances()
-                .set_project(project)
-                .set_zone(zone)
-                .set_instance_group(name)
-                .set_body(gce::InstanceGroupsListInstancesRequest::new());
-            let members = self.api.call(list.send()).await?.items;
-            let has: Vec<_> = members.iter().filter_map(|member| member.instance.as_deref().map(last_part)).collect();
-            let lacking = |some: &[&str], others: &[&str]| {
-                let links = some
-                    .iter()
-                    .filter(|vm| !others.contains(vm))
-                    .map(|vm| json!({"instance": format!("projects/{project}/zones/{zone}/instances/{vm}")}));
-                Some(links.collect::<Vec<_>>())
-                    .filter(|links| !links.is_empty())
-                    .map(|links| json!({"instances": links}))
-            };
-            if let Some(stale) = lacking(&has, &wanted) {
-                let remove =
-                    groups.remove_instances().set_body(body::<gce::InstanceGroupsRemoveInstancesRequest>(stale)?);
-                self.api
-                    .change(project, remove.set_project(project).set_zone(zone).set_instance_group(name).send())
-                    .await?;
-            }
-            if let Some(missing) = lacking(&wanted, &has) {
-                let add = groups.add_instances().set_body(body::<gce::InstanceGroupsAddInstancesRequest>(missing)?);
-                self.api
-                    .change(project, add.set_project(project).set_zone(zone).set_instance_group(name).send())
-                    .await?;
-            }
-        }
-        Ok(())
     }
 
     pub async fn delete_balancers(&self) -> Result<()> {
@@ -173,7 +136,7 @@ impl Scope<'_> {
             )
             .await?;
         }
-        for zone in self.zones(false).await? {
+        for zone in self.zones().await?.all {
             api.delete(
                 project,
                 api.groups.delete().set_project(project).set_zone(zone).set_instance_group(shared).send(),

@@ -1,14 +1,68 @@
 //! Machine types and images.
 
-use drover_api::{ErrorCode, Image};
-use drover_provider::{Architecture, Error, Offer, Result};
-use google_cloud_compute_v1::model::{MachineType, machine_type};
+use drover_api::{ErrorCode, Gpus, Image};
+use drover_provider::{Architecture, Error, ImageNeeds, Offer, Result};
+use google_cloud_compute_v1::model::{MachineType, image, machine_type};
 
 use crate::Scope;
 
 const DEFAULT_TYPE: &str = "e2-standard-2";
 
+/// The first- and second-generation series. `custom` is N1's name for its custom types.
+const OLDER_SERIES: [&str; 15] =
+    ["a2", "c2", "c2d", "custom", "e2", "f1", "g1", "g2", "m1", "m2", "n1", "n2", "n2d", "t2a", "t2d"];
+
+/// The older series would get `pd-standard`, which is too slow for etcd. `None` leaves the choice to GCE, which gives
+/// the newer ones a balanced disk that they can use: many take only Hyperdisk.
+pub fn default_disk_type(vm_type: &str) -> Option<&'static str> {
+    let series = vm_type.split('-').next()?;
+    OLDER_SERIES.contains(&series).then_some("pd-balanced")
+}
+
 impl Scope<'_> {
+    /// Whether the zone has these GPUs. It is taken to if the credentials may not ask; the launch then finds out.
+    pub async fn has_gpus(&self, zone: &str, gpus: &Gpus) -> Result<bool> {
+        let Gpus { kind, count } = gpus;
+        check_name("vm.gce.gpus.type", kind)?;
+        let get = self.api.accelerator_types.get().set_project(&self.settings.project);
+        let found = match self.api.call_unless(404, get.set_zone(zone).set_accelerator_type(kind).send()).await {
+            Err(error) if error.code == ErrorCode::Unauthorized => return Ok(true),
+            answer => answer?,
+        };
+        let Some(found) = found else { return Ok(false) };
+        match found.maximum_cards_per_instance {
+            Some(most) if *count > most => {
+                Err(Error::invalid(format!("vm.gce.gpus.count: a VM takes at most {most} of {kind}; ask for fewer")))
+            }
+            _ => Ok(true),
+        }
+    }
+
+    /// Fails as `NoCapacity` if only other zones have these GPUs, and for good if none has.
+    pub async fn check_gpus(&self, zone: &str, gpus: &Gpus) -> Result<()> {
+        if self.has_gpus(zone, gpus).await? {
+            return Ok(());
+        }
+        let (kind, region) = (&gpus.kind, &self.settings.region);
+        for other in self.zones().await?.all.iter().filter(|other| *other != zone) {
+            if self.has_gpus(other, gpus).await? {
+                return Err(Error::new(
+                    ErrorCode::NoCapacity,
+                    format!("{zone} does not have the GPU {kind}, but {other} does"),
+                ));
+            }
+        }
+        Err(Error::invalid(format!("vm.gce.gpus.type: no zone of {region} has {kind}; name a GPU that one has")))
+    }
+
+    pub async fn image_needs(&self, id: &str) -> Result<ImageNeeds> {
+        if let Some(known) = self.api.image_needs.lock().get(id) {
+            return Ok(*known);
+        }
+        let by_id = Image { id: Some(id.into()), ..Image::default() };
+        Ok(self.resolve(Some(&by_id), Architecture::Amd64).await?.1)
+    }
+
     /// `None` if the zone does not have it.
     pub async fn machine_type(&self, zone: &str, name: &str) -> Result<Option<MachineType>> {
         check_name("vm.types", name)?;
@@ -28,7 +82,7 @@ impl Scope<'_> {
 
     pub async fn offer(&self, vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer> {
         let vm_type = vm_type.unwrap_or(DEFAULT_TYPE);
-        for zone in self.zones(false).await? {
+        for zone in self.zones().await?.all {
             if let Some(found) = self.machine_type(&zone, vm_type).await? {
                 let architecture = if found.architecture == Some(machine_type::Architecture::Arm64) {
                     Architecture::Arm64
@@ -48,7 +102,7 @@ impl Scope<'_> {
                     size,
                     vm_type: vm_type.into(),
                     architecture,
-                    image_id: self.resolve(image, architecture).await?,
+                    image_id: self.resolve(image, architecture).await?.0,
                 });
             }
         }
@@ -58,8 +112,8 @@ impl Scope<'_> {
         )))
     }
 
-    /// A name is a family's or an image's, and its owner is a project.
-    async fn resolve(&self, image: Option<&Image>, architecture: Architecture) -> Result<String> {
+    /// A name is a family's or an image's, and its owner is a project. The architecture chooses the stock image.
+    pub async fn resolve(&self, image: Option<&Image>, architecture: Architecture) -> Result<(String, ImageNeeds)> {
         let stock = format!("ubuntu-2404-lts-{architecture}");
         let (project, name, may_be_family) = match image {
             Some(Image { id: Some(id), .. }) => match id.rsplit('/').collect::<Vec<_>>()[..] {
@@ -94,7 +148,17 @@ impl Scope<'_> {
                 format!("vm.image: project {project} has no image or family {name}; name another"),
             )
         };
-        Ok(format!("projects/{project}/global/images/{}", found.and_then(|image| image.name).ok_or_else(missing)?))
+        let found = found.ok_or_else(missing)?;
+        let id = format!("projects/{project}/global/images/{}", found.name.ok_or_else(missing)?);
+        let architecture = match found.architecture {
+            Some(image::Architecture::Arm64) => Some(Architecture::Arm64),
+            Some(image::Architecture::X8664) => Some(Architecture::Amd64),
+            _ => None,
+        };
+        let disk_gib = found.disk_size_gb.and_then(|size| size.try_into().ok()).unwrap_or_default();
+        let needs = ImageNeeds { architecture, disk_gib };
+        self.api.image_needs.lock().insert(id.clone(), needs);
+        Ok((id, needs))
     }
 }
 

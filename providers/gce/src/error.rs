@@ -14,16 +14,31 @@ pub fn typed(error: google_cloud_gax::error::Error) -> Error {
         .filter_map(|detail| if let StatusDetails::ErrorInfo(info) = detail { Some(&info.reason) } else { None })
         .collect();
     let says = |part: &str| reasons.iter().any(|reason| reason.replace('_', "").to_lowercase().contains(part));
+    let message = error.status().map_or_else(|| causes(&error), |status| status.message.clone());
+    // The SDK drops the reasons of an error that has details too, so the message has to decide then.
+    let is_stock_out = says("poolexhausted") || says("capacity") || message.contains("does not have enough resources");
     let code = match error.http_status_code() {
+        Some(503) if is_stock_out => ErrorCode::NoCapacity,
         Some(429) => ErrorCode::Throttled,
         Some(403) if says("ratelimitexceeded") => ErrorCode::Throttled,
         Some(403) if says("quotaexceeded") => ErrorCode::QuotaExceeded,
         Some(401 | 403) => ErrorCode::Unauthorized,
         Some(400) if says("resourcenotready") || says("resourceinuse") => ErrorCode::Unavailable,
+        Some(400 | 404) if is_not_in_zone(&message) => ErrorCode::NoCapacity,
         Some(400 | 404 | 413) => ErrorCode::InvalidRequest,
         _ => ErrorCode::Unavailable,
     };
-    Error::new(code, error.status().map_or_else(|| causes(&error), |status| status.message.clone()))
+    if code == ErrorCode::Unauthorized && message.starts_with("Required '") {
+        return Error::unauthorized(format!("{message}; grant what docs/gce.md lists"));
+    }
+    Error::new(code, message)
+}
+
+/// Whether a zone lacks a type of GPU, disk or machine, which another zone may have. No reason code says so.
+fn is_not_in_zone(message: &str) -> bool {
+    let names_a_type =
+        ["/acceleratorTypes/", "/diskTypes/", "/machineTypes/"].iter().any(|kind| message.contains(kind));
+    (names_a_type && message.contains("was not found")) || message.contains("does not exist in zone")
 }
 
 /// An operation that is done may still have failed.
@@ -32,9 +47,10 @@ pub fn of_operation(operation: &Operation) -> Option<Error> {
     // This one only says that a bulk insert failed. Another says why.
     let telling = errors.iter().min_by_key(|error| error.code.as_deref() == Some("VM_MIN_COUNT_NOT_REACHED"))?;
     let name = telling.code.as_deref().unwrap_or_default();
+    let message = telling.message.as_deref().unwrap_or_default();
     let code = match (name, operation.http_error_status_code) {
         ("VM_MIN_COUNT_NOT_REACHED", _) => ErrorCode::NoCapacity,
-        _ if name.contains("EXHAUSTED") => ErrorCode::NoCapacity,
+        _ if name.contains("EXHAUSTED") || is_not_in_zone(message) => ErrorCode::NoCapacity,
         ("QUOTA_EXCEEDED", _) => ErrorCode::QuotaExceeded,
         _ if name.contains("RATE_") => ErrorCode::Throttled,
         ("RESOURCE_NOT_READY" | "RESOURCE_IN_USE_BY_ANOTHER_RESOURCE", _) => ErrorCode::Unavailable,
@@ -42,5 +58,5 @@ pub fn of_operation(operation: &Operation) -> Option<Error> {
         (_, Some(400 | 404 | 412)) => ErrorCode::InvalidRequest,
         _ => ErrorCode::Unavailable,
     };
-    Some(Error::new(code, format!("{name}: {}", telling.message.as_deref().unwrap_or_default())))
+    Some(Error::new(code, format!("{name}: {message}")))
 }

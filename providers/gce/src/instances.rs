@@ -8,11 +8,13 @@ use std::{
 use drover_api::Timestamp;
 use drover_provider::{Error, Result, TagChange, Vm, VmState};
 use futures::{StreamExt, future::try_join_all, stream};
-use google_cloud_compute_v1::model::{Instance, InstancesSetLabelsRequest, instance::Status};
+use google_cloud_compute_v1::model::{
+    Instance, InstancesSetLabelsRequest, instance::Status, resource_status_shutdown_details::TargetState,
+};
 
 use crate::{
     CLUSTER_LABEL, LAUNCH_LABEL, Scope,
-    launch::{IMAGE_KEY, check_labels},
+    launch::{IMAGE_KEY, check_label},
     project::last_part,
 };
 
@@ -50,16 +52,24 @@ impl Scope<'_> {
     fn found(&self, zone: &str, instance: Instance) -> Found {
         let name = instance.name.unwrap_or_default();
         let provider_id = format!("gce://{}/{zone}/{name}", self.settings.project);
+        let shutdown = instance.resource_status.and_then(|status| status.shutdown_details?.target_state);
+        let is_being_deleted = shutdown == Some(TargetState::Deleted)
+            || self.api.deleting.lock().get(&provider_id).is_some_and(|since| since.elapsed() < DELETE_AGAIN);
         // TERMINATED means stopped. One that has been deleted is not listed.
         let state = match instance.status {
-            _ if self.api.deleting.lock().get(&provider_id).is_some_and(|since| since.elapsed() < DELETE_AGAIN) => {
-                VmState::Terminating
-            }
-            Some(Status::Stopping | Status::Stopped | Status::Suspending | Status::Suspended | Status::Terminated) => {
-                VmState::Stopped
-            }
+            _ if is_being_deleted => VmState::Terminating,
+            Some(
+                Status::PendingStop
+                | Status::Stopping
+                | Status::Deprovisioning
+                | Status::Stopped
+                | Status::Suspending
+                | Status::Suspended
+                | Status::Terminated,
+            ) => VmState::Stopped,
             _ => VmState::Running,
         };
+        let state_reason = if state == VmState::Running { None } else { instance.status_message };
         let image = instance
             .metadata
             .into_iter()
@@ -74,7 +84,7 @@ impl Scope<'_> {
             image_id: image.and_then(|item| item.value).unwrap_or_default(),
             launched_at: instance.creation_timestamp.and_then(|time| time.parse().ok()).unwrap_or_else(Timestamp::now),
             tags: instance.labels.clone().into_iter().filter(|(key, _)| !key.starts_with("drover-")).collect(),
-            state_reason: instance.status_message,
+            state_reason: state_reason.filter(|reason| !reason.is_empty()),
         };
         let labels = InstancesSetLabelsRequest::new()
             .set_labels(instance.labels)
@@ -114,7 +124,7 @@ impl Scope<'_> {
     }
 
     pub async fn list(&self, launch: Option<&str>) -> Result<Vec<Vm>> {
-        Ok(try_join_all(self.zones(false).await?.iter().map(|zone| self.list_in(zone, launch))).await?.concat())
+        Ok(try_join_all(self.zones().await?.all.iter().map(|zone| self.list_in(zone, launch))).await?.concat())
     }
 
     pub async fn find(&self, ids: &[String]) -> Result<Vec<Found>> {
@@ -134,7 +144,7 @@ impl Scope<'_> {
     }
 
     pub async fn retag(&self, ids: &[String], change: &TagChange) -> Result<()> {
-        check_labels(&change.set)?;
+        change.set.iter().try_for_each(|(key, value)| check_label(key, value))?;
         let (project, found) = (&self.settings.project, self.find(ids).await?);
         let (is_whole, mut calls) = (found.len() == ids.len(), Vec::new());
         for Found { zone, name, labels, .. } in found {
@@ -168,7 +178,8 @@ impl Scope<'_> {
                             )
                             .await
                     }
-                    _ => {
+                    VmState::Terminating | VmState::Terminated => Ok(()),
+                    VmState::Running => {
                         self.api
                             .change(
                                 project,

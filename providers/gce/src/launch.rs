@@ -2,41 +2,38 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::{ErrorCode, Role, names};
-use drover_provider::{Error, LaunchRequest, Result, Vm, firewall::Group};
+use drover_api::{ErrorCode, Role, VmConfig, names};
+use drover_provider::{Error, LaunchRequest, Result, UserData, Vm, firewall::Group};
 use google_cloud_compute_v1::model::BulkInsertInstanceResource;
 use serde_json::{Value, json};
 
-use crate::{CLUSTER_LABEL, LAUNCH_LABEL, Scope, error::of_operation, project::body};
+use crate::{CLUSTER_LABEL, LAUNCH_LABEL, Scope, catalogue::default_disk_type, error::of_operation, project::body};
 
 const MOST_USER_DATA: usize = 256 * 1024;
-const DISK_GIB: i32 = 40;
 /// A list of instances gives the image only of a disk that it does not include.
 pub const IMAGE_KEY: &str = "drover-image";
 
 impl Scope<'_> {
     /// The request's id and the VMs' names both follow from the launch's id, so a repeat finds the first call's work.
     pub async fn launch(&self, request: &LaunchRequest) -> Result<Vec<Vm>> {
-        check(request)?;
-        let (project, zones, vm_type) = (
-            &self.settings.project,
-            self.zones(false).await?,
-            request.placement.vm_type.as_deref().unwrap_or_default(),
-        );
-        let zone = request.placement.zone.as_ref().or(zones.first()).cloned().unwrap_or_default();
-        if !zones.contains(&zone) {
-            return Err(Error::invalid(format!(
-                "failureDomain: {zone} is not a zone of {}; use one of {}",
-                self.settings.region,
-                zones.join(", ")
-            )));
+        if let Some(mistake) = mistakes(&request.vm, &request.user_data).into_iter().next() {
+            return Err(mistake);
         }
+        let project = &self.settings.project;
+        let vm_type = request.placement.vm_type.as_deref().unwrap_or_default();
+        let zones = self.zones().await?;
+        let zone = request.placement.zone.as_ref().or(zones.ordinary.first()).cloned().unwrap_or_default();
+        zones.check(&zone)?;
         let machine_type = self.machine_type(&zone, vm_type).await?;
         let machine_type = machine_type
             .ok_or_else(|| Error::new(ErrorCode::NoCapacity, format!("{zone} does not have the type {vm_type}")))?;
+        if let Some(gpus) = request.vm.gce.as_ref().and_then(|own| own.gpus.as_ref()) {
+            self.check_gpus(&zone, gpus).await?;
+        }
+        let disk_gib = self.image_needs(&request.image_id).await?.disk_size(&request.vm);
 
         let names: BTreeMap<_, _> = (0..request.count).map(|index| (self.vm_name(request, index), json!({}))).collect();
-        let properties = self.properties(request, !machine_type.accelerators.is_empty());
+        let properties = self.properties(request, disk_gib, !machine_type.accelerators.is_empty());
         let bulk = json!({"count": request.count.to_string(), "minCount": "1", "perInstanceProperties": names, "instanceProperties": properties});
         let digest = names::digest(&[&self.cluster.id, &request.id], 16).into_bytes().try_into().unwrap_or_default();
         let insert = self
@@ -52,10 +49,13 @@ impl Scope<'_> {
                 409,
                 insert.set_request_id(uuid::Builder::from_random_bytes(digest).into_uuid().to_string()).send(),
             )
-            .await?;
-        let done = match started {
-            Some(operation) => Some(self.api.wait(project, operation).await?),
-            None => None,
+            .await;
+        let (done, stock_out) = match started {
+            Ok(Some(operation)) => (Some(self.api.wait(project, operation).await?), None),
+            Ok(None) => (None, None),
+            // The caller takes this to mean that the launch has no VMs, so look for an earlier call's first.
+            Err(error) if error.code == ErrorCode::NoCapacity => (None, Some(error)),
+            Err(error) => return Err(error),
         };
 
         // From here on VMs may exist, so no failure to read them is a refusal.
@@ -68,7 +68,7 @@ impl Scope<'_> {
             statuses.map(|status| status.created_vm_count.unwrap_or(0) - status.deleted_vm_count.unwrap_or(0)).sum();
         let end = done.as_ref().and_then(|done| done.end_time.as_ref()?.parse::<drover_api::Timestamp>().ok());
         let is_recent = end.is_some_and(|end| drover_api::Timestamp::now().duration_since(end).as_secs() < 60);
-        match done.as_ref().and_then(of_operation) {
+        match done.as_ref().and_then(of_operation).or(stock_out) {
             _ if is_recent && (vms.len() as i32) < made => {
                 Err(Error::unavailable("not all of the new VMs are listed yet"))
             }
@@ -92,7 +92,7 @@ impl Scope<'_> {
         )
     }
 
-    fn properties(&self, request: &LaunchRequest, comes_with_gpus: bool) -> Value {
+    fn properties(&self, request: &LaunchRequest, disk_gib: i32, comes_with_gpus: bool) -> Value {
         let own = request.vm.gce.clone().unwrap_or_default();
         let mut labels = request.vm.tags.clone();
         labels.extend([(CLUSTER_LABEL.into(), self.cluster.id.clone()), (LAUNCH_LABEL.into(), request.id.clone())]);
@@ -109,8 +109,8 @@ impl Scope<'_> {
             .filter(|(_, value)| !value.is_empty())
             .map(|(key, value)| json!({"key": key, "value": value}))
             .collect();
-        let is_public = self.settings.public_addresses.unwrap_or(self.settings.subnetwork.is_none());
-        let size = request.vm.disk_gib.unwrap_or(DISK_GIB).to_string();
+        let is_public = self.has_public_addresses();
+        let disk_type = own.disk_type.as_deref().or(request.placement.vm_type.as_deref().and_then(default_disk_type));
         let scheduling = match () {
             () if request.placement.spot => {
                 json!({"provisioningModel": "SPOT", "instanceTerminationAction": "DELETE", "onHostMaintenance": "TERMINATE", "automaticRestart": false})
@@ -129,7 +129,7 @@ impl Scope<'_> {
                 "boot": true,
                 "autoDelete": true,
                 "diskEncryptionKey": own.kms_key_name.map(|name| json!({"kmsKeyName": name})),
-                "initializeParams": {"sourceImage": request.image_id, "diskSizeGb": size, "diskType": own.disk_type},
+                "initializeParams": {"sourceImage": request.image_id, "diskSizeGb": disk_gib.to_string(), "diskType": disk_type},
             }],
             "networkInterfaces": [{"subnetwork": self.subnetwork(), "accessConfigs": is_public.then(|| json!([{"type": "ONE_TO_ONE_NAT"}]))}],
             "serviceAccounts": own.service_account.map(|email| json!([{"email": email, "scopes": ["https://www.googleapis.com/auth/cloud-platform"]}])),
@@ -138,29 +138,30 @@ impl Scope<'_> {
     }
 }
 
-fn check(request: &LaunchRequest) -> Result<()> {
-    if request.vm.aws.is_some() {
-        return Err(Error::invalid("vm.aws: the cluster is on gce; remove it"));
+/// What is wrong with a launch whatever the project has.
+pub fn mistakes(vm: &VmConfig, user_data: &UserData) -> Vec<Error> {
+    let mut mistakes = Vec::new();
+    if vm.aws.is_some() {
+        mistakes.push(Error::invalid("vm.aws: the cluster is on gce; remove it"));
     }
-    let size = request.user_data.0.len();
+    let size = user_data.0.len();
     if size > MOST_USER_DATA {
-        return Err(Error::invalid(format!(
+        mistakes.push(Error::invalid(format!(
             "bootstrap: the user data has {size} bytes, and GCE takes {MOST_USER_DATA}; fetch large files in a command"
         )));
     }
-    check_labels(&request.vm.tags)
+    mistakes.extend(vm.tags.iter().filter_map(|(key, value)| check_label(key, value).err()));
+    mistakes
 }
 
-pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
+pub fn check_label(key: &str, value: &str) -> Result<()> {
     let fits =
         |text: &str| text.len() <= 63 && text.chars().all(|letter| matches!(letter, 'a'..='z' | '0'..='9' | '_' | '-'));
-    match labels
-        .iter()
-        .find(|(key, value)| !(fits(key) && fits(value) && key.starts_with(|first: char| first.is_ascii_lowercase())))
-    {
-        Some((key, value)) => Err(Error::invalid(format!(
-            "vm.tags: {key:?}: {value:?} is not a GCE label; use up to 63 lower-case letters, digits, _ and -, and start the key with a letter"
-        ))),
-        None => Ok(()),
+    if fits(key) && fits(value) && key.starts_with(|first: char| first.is_ascii_lowercase()) {
+        return Ok(());
     }
+    Err(Error::invalid(format!(
+        "vm.tags: {key:?}: {value:?} is not a GCE label; use up to 63 lower-case letters, digits, _ and -, \
+         and start the key with a letter"
+    )))
 }

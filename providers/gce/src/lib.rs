@@ -1,8 +1,10 @@
 //! Machines on Google Compute Engine.
 //!
 //! `project` signs in, paces calls and waits for operations; `network`, `firewall` and `balancer` make a cluster's
-//! infrastructure; `catalogue` chooses types and images; `launch` makes VMs and `instances` looks after them.
+//! infrastructure; `backends` puts API servers behind it; `catalogue` chooses types and images; `launch` makes VMs and
+//! `instances` looks after them. `preflight` and `permissions` check a cluster before any of that is made.
 
+mod backends;
 mod balancer;
 mod catalogue;
 mod error;
@@ -10,12 +12,14 @@ mod firewall;
 mod instances;
 mod launch;
 mod network;
+mod permissions;
+mod preflight;
 mod project;
 
 use async_trait::async_trait;
 use drover_api::{GceCluster, Image, ProviderChoice, SignedDuration};
 use drover_provider::{
-    ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Provider, Result, TagChange, Vm, stock,
+    ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Preflight, Provider, Result, TagChange, Vm,
 };
 pub use project::Gce;
 use project::Project;
@@ -44,6 +48,15 @@ impl Scope<'_> {
     fn name(&self, part: &str) -> String {
         format!("drover-{}-{part}", self.cluster.id)
     }
+
+    /// cloud-init's instance id is the number. The host's name is the VM's, which is what a provider id has.
+    fn identity(&self) -> String {
+        format!(
+            "node_name=$(cloud-init query v1.local_hostname)\nnode_name=${{node_name%%.*}}\n\
+             zone=$(cloud-init query v1.availability_zone)\nprovider_id=gce://{}/$zone/$node_name",
+            self.settings.project
+        )
+    }
 }
 
 #[async_trait]
@@ -53,19 +66,18 @@ impl Provider for Project {
         SignedDuration::from_secs(10)
     }
 
+    fn preflight(&self) -> Option<&dyn Preflight> {
+        Some(self)
+    }
+
     async fn ensure_infrastructure(&self, cluster: &ClusterRef) -> Result<Infrastructure> {
         let scope = self.scope(cluster)?;
-        let (network, zones) = tokio::try_join!(scope.network(), scope.zones(true))?;
+        let (network, zones) = tokio::try_join!(scope.network(), scope.read_zones())?;
+        let zones = zones.ordinary;
         let ((), addresses) =
             tokio::try_join!(scope.ensure_firewall(&network), scope.ensure_balancers(&network, &zones))?;
-        // cloud-init's instance id is the number. The host's name is the VM's, which is what a provider id has.
-        let identity = format!(
-            "node_name=$(cloud-init query v1.local_hostname)\nnode_name=${{node_name%%.*}}\n\
-             zone=$(cloud-init query v1.availability_zone)\nprovider_id=gce://{}/$zone/$node_name",
-            scope.settings.project
-        );
         let endpoint = drover_provider::firewall::endpoint(&cluster.spec, &addresses);
-        let boot = stock::boot_profile(&cluster.spec, identity);
+        let boot = self.boot_profile(cluster)?;
         Ok(Infrastructure { endpoint, zones, boot, account: None, registers_at_launch: false })
     }
 
@@ -76,6 +88,10 @@ impl Provider for Project {
 
     async fn set_api_servers(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()> {
         self.scope(cluster)?.set_backends(ids).await
+    }
+
+    async fn unserved_api_servers(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<String>> {
+        self.scope(cluster)?.unserved_backends(ids).await
     }
 
     async fn offer(&self, cluster: &ClusterRef, vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer> {

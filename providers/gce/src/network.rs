@@ -1,6 +1,7 @@
 //! Finds a cluster's subnetwork and zones. drover makes no network.
 
-use drover_provider::{Error, Result};
+use drover_provider::{Error, ErrorCode, Result};
+use google_cloud_compute_v1::model::subnetworks::get_request::Views;
 
 use crate::{Scope, project::last_part};
 
@@ -9,12 +10,45 @@ pub struct Network {
     pub subnetwork: String,
 }
 
+/// A region's zones, by name.
+#[derive(Clone)]
+pub struct Zones {
+    /// Those for Machines that name none.
+    pub ordinary: Vec<String>,
+    /// The ordinary ones, and then the AI zones. A cluster's VMs and instance groups may be in any.
+    pub all: Vec<String>,
+}
+
+impl Zones {
+    /// An AI zone, such as us-central1-ai1a, is for accelerators and has no quota for general use.
+    pub fn is_ordinary(zone: &str) -> bool {
+        zone.rsplit('-').next().is_some_and(|letter| letter.len() == 1)
+    }
+
+    fn new(mut all: Vec<String>) -> Self {
+        all.sort_by_key(|zone| (!Self::is_ordinary(zone), zone.clone()));
+        Self { ordinary: all.iter().filter(|zone| Self::is_ordinary(zone)).cloned().collect(), all }
+    }
+
+    pub fn check(&self, zone: &str) -> Result<()> {
+        if self.all.iter().any(|known| known == zone) {
+            return Ok(());
+        }
+        let zones = self.all.join(", ");
+        Err(Error::invalid(format!("failureDomain: {zone} is not in the cluster's region; use one of {zones}")))
+    }
+}
+
 impl Scope<'_> {
     pub fn network_project(&self) -> &str {
         self.settings.network_project.as_ref().unwrap_or(&self.settings.project)
     }
 
-    fn subnetwork_name(&self) -> &str {
+    pub fn has_public_addresses(&self) -> bool {
+        self.settings.public_addresses.unwrap_or(self.settings.subnetwork.is_none())
+    }
+
+    pub fn subnetwork_name(&self) -> &str {
         self.settings.subnetwork.as_deref().unwrap_or("default")
     }
 
@@ -45,15 +79,33 @@ impl Scope<'_> {
         Ok(Network { network: found.ok_or_else(missing)?, subnetwork: self.subnetwork() })
     }
 
-    pub async fn zones(&self, afresh: bool) -> Result<Vec<String>> {
-        let region = &self.settings.region;
-        if let Some(known) = self.api.zones.lock().get(region).filter(|_| !afresh) {
+    /// `None` if GCE does not tell.
+    pub async fn free_addresses(&self) -> Option<i64> {
+        let get = self.api.subnetworks.get().set_project(self.network_project()).set_region(&self.settings.region);
+        let get = get.set_subnetwork(self.subnetwork_name()).set_views(Views::WithUtilization);
+        let ranges = self.api.call(get.send()).await.ok()?.utilization_details?.ipv_4_utilizations;
+        // Only secondary ranges have names.
+        ranges.iter().find(|range| range.range_name.as_deref().unwrap_or_default().is_empty())?.total_free_ip
+    }
+
+    /// As they were last read.
+    pub async fn zones(&self) -> Result<Zones> {
+        if let Some(known) = self.api.zones.lock().get(&self.settings.region) {
             return Ok(known.clone());
         }
-        let found =
-            self.api.call(self.api.regions.get().set_project(&self.settings.project).set_region(region).send()).await?;
-        let mut zones: Vec<_> = found.zones.iter().map(|url| last_part(url).to_owned()).collect();
-        zones.sort();
+        self.read_zones().await
+    }
+
+    pub async fn read_zones(&self) -> Result<Zones> {
+        let (project, region) = (&self.settings.project, &self.settings.region);
+        let found = self.api.call(self.api.regions.get().set_project(project).set_region(region).send()).await;
+        let found = found.map_err(|error| match error.code {
+            ErrorCode::InvalidRequest => {
+                Error::invalid(format!("provider.gce: {}; check the project and the region", error.message))
+            }
+            _ => error,
+        })?;
+        let zones = Zones::new(found.zones.iter().map(|url| last_part(url).to_owned()).collect());
         self.api.zones.lock().insert(region.clone(), zones.clone());
         Ok(zones)
     }

@@ -7,17 +7,21 @@ use std::{
 };
 
 use drover_api::{Credentials, GceCluster, names};
-use drover_provider::{Error, Provider, Result, SecretData, causes, limit::Limit};
+use drover_provider::{Error, ImageNeeds, Provider, Result, SecretData, causes, limit::Limit};
 use google_cloud_auth::credentials as auth;
 use google_cloud_compute_v1::{
     client,
     model::{Operation, operation::Status},
 };
 use google_cloud_gax::retry_policy::NeverRetry;
+use google_cloud_resourcemanager_v3::client::Projects;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::error::{of_operation, typed};
+use crate::{
+    error::{of_operation, typed},
+    network::Zones,
+};
 
 /// The key of a Secret that holds a service account's key.
 const KEY: &str = "key.json";
@@ -31,6 +35,7 @@ pub struct Gce {
 }
 
 pub struct Project {
+    pub accelerator_types: client::AcceleratorTypes,
     pub addresses: client::Addresses,
     pub backend_services: client::RegionBackendServices,
     pub firewalls: client::Firewalls,
@@ -40,6 +45,7 @@ pub struct Project {
     pub images: client::Images,
     pub instances: client::Instances,
     pub machine_types: client::MachineTypes,
+    pub projects: Projects,
     pub regions: client::Regions,
     pub subnetworks: client::Subnetworks,
     global_operations: client::GlobalOperations,
@@ -47,7 +53,9 @@ pub struct Project {
     zone_operations: client::ZoneOperations,
     limit: Arc<Limit>,
     /// By region.
-    pub zones: Mutex<HashMap<String, Vec<String>>>,
+    pub zones: Mutex<HashMap<String, Zones>>,
+    /// By image id.
+    pub image_needs: Mutex<HashMap<String, ImageNeeds>>,
     /// When each VM was last told to go. Its state does not tell being deleted from being stopped.
     pub deleting: Mutex<HashMap<String, Instant>>,
 }
@@ -70,10 +78,13 @@ impl Gce {
         }
         let signed_in = sign_in(credentials, secret)?;
         macro_rules! client {
-            ($service:ident) => {{
+            ($service:ident) => {
+                client!(@ client::$service)
+            };
+            (@ $service:ty) => {{
                 // The controllers retry, with backoff and a stored key.
                 let builder =
-                    client::$service::builder().with_credentials(signed_in.clone()).with_retry_policy(NeverRetry);
+                    <$service>::builder().with_credentials(signed_in.clone()).with_retry_policy(NeverRetry);
                 let builder = self.endpoint.iter().fold(builder, |builder, endpoint| builder.with_endpoint(endpoint));
                 builder
                     .with_attempt_timeout(Duration::from_secs(150))
@@ -83,6 +94,7 @@ impl Gce {
             }};
         }
         let project = Arc::new(Project {
+            accelerator_types: client!(AcceleratorTypes),
             addresses: client!(Addresses),
             backend_services: client!(RegionBackendServices),
             firewalls: client!(Firewalls),
@@ -92,6 +104,7 @@ impl Gce {
             images: client!(Images),
             instances: client!(Instances),
             machine_types: client!(MachineTypes),
+            projects: client!(@ Projects),
             regions: client!(Regions),
             subnetworks: client!(Subnetworks),
             global_operations: client!(GlobalOperations),
@@ -100,6 +113,7 @@ impl Gce {
             // Under the 1,500 a minute that a project has for each group of methods.
             limit: Limit::shared(format!("gce {}", settings.project), 200, 20),
             zones: Mutex::default(),
+            image_needs: Mutex::default(),
             deleting: Mutex::default(),
         });
         let mut projects = self.projects.lock();
@@ -216,6 +230,6 @@ impl Project {
             return Ok(found);
         }
         self.change(project, insert).await?;
-        self.call(get()).await
+        self.call_unless(404, get()).await?.ok_or_else(|| Error::unavailable("a new resource is not listed yet"))
     }
 }

@@ -1,9 +1,15 @@
 //! The providers aws and gce, through the real SDKs, against stand-ins. Each story runs on both.
 
+mod account;
 mod boot;
 mod discovery;
 mod ec2;
+mod ec2_states;
 mod gce;
+mod gce_catalogue;
+mod policy;
+mod preflight;
+mod quirks;
 mod stand_in;
 
 use std::{
@@ -11,8 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use drover_api::{ClusterSpec, ProviderChoice};
-use drover_provider::SecretData;
+use account::Account;
 use ec2::Ec2;
 use gce::Gce;
 use serde_json::{Value, json};
@@ -32,8 +37,22 @@ macro_rules! on_both {
 }
 
 use boot::the_user_data_boots_a_real_cluster;
+use preflight::{
+    a_check_finds_every_problem_at_once, a_check_that_cannot_be_made_is_an_error,
+    a_sound_cluster_passes_its_check_in_few_calls,
+};
+use quirks::{
+    an_api_server_is_unserved_until_its_health_check_passes, only_a_vm_that_is_down_has_a_reason,
+    there_is_no_endpoint_until_the_balancers_have_their_addresses,
+};
 
 on_both!(
+    a_sound_cluster_passes_its_check_in_few_calls,
+    a_check_finds_every_problem_at_once,
+    a_check_that_cannot_be_made_is_an_error,
+    there_is_no_endpoint_until_the_balancers_have_their_addresses,
+    an_api_server_is_unserved_until_its_health_check_passes,
+    only_a_vm_that_is_down_has_a_reason,
     conforms_with_the_documented_permissions,
     creating_scaling_rolling_and_deleting_leave_nothing,
     a_control_plane_gets_balancers_and_a_firewall_that_follows_the_spec,
@@ -48,40 +67,29 @@ fn vm(vm: Value) -> Value {
 }
 
 fn conforms_with_the_documented_permissions<C: StandIn>() {
-    let home = Home::new();
-    let cloud = C::start(&home, Tripwire::default());
-    let spec: ClusterSpec = serde_json::from_value(Rig::<C>::cluster(json!({}))["spec"].take()).unwrap();
-    let (secret, endpoint) =
-        (SecretData(serde_json::from_value(C::credentials(0)).unwrap()), Some(cloud.endpoint().1.to_owned()));
-    let (provider, unknown_id) = match &spec.provider {
-        ProviderChoice::Aws(settings) => (
-            block_on(drover_provider_aws::Aws::new(endpoint).connect(settings, spec.credentials.as_ref(), &secret)),
-            "aws:///eu-west-1a/i-0",
-        ),
-        ProviderChoice::Gce(settings) => (
-            block_on(drover_provider_gce::Gce::new(endpoint).connect(settings, spec.credentials.as_ref(), &secret)),
-            "gce://demo-project/europe-west1-b/none",
-        ),
-        other => panic!("{other:?} is no cloud"),
+    let account = Account::<C>::new();
+    let (unknown_id, documented): (_, BTreeSet<_>) = match C::NAME {
+        "aws" => ("aws:///eu-west-1a/i-0", policy::AWS.clone()),
+        _ => ("gce://demo-project/europe-west1-b/none", policy::GCE.keys().cloned().collect()),
     };
-    cloud.ledger().lock().faults =
+    account.ledger().faults =
         Faults { lose_replies: 0.5, throttle: 0.02, invisible_for: Duration::from_secs(1), ..Faults::default() };
-    crate::providers::conform(provider.unwrap().as_ref(), drover_api::to_json(&spec), unknown_id);
-    assert_eq!(cloud.resources(), Vec::<String>::new());
+    crate::providers::conform(account.provider.as_ref(), drover_api::to_json(&account.cluster.spec), unknown_id);
+    assert_eq!(account.cloud.resources(), Vec::<String>::new());
 
-    // The suite stops no VM and edits no firewall, and a role can be passed and a service role made only on a real account.
-    let unexercised =
-        ["ec2:StartInstances", "ec2:RevokeSecurityGroupIngress", "compute.instances.start", "compute.firewalls.update"];
-    let page = std::fs::read_to_string(format!("{}/docs/{}.md", env!("CARGO_MANIFEST_DIR"), C::NAME)).unwrap();
-    let call = regex::Regex::new(r#"(?m)"((?:ec2|elasticloadbalancing|sts):[A-Z]\w+)"[,\]\n]|^\| `(compute\.[\w.]+)`"#)
-        .unwrap();
-    let documented = call
-        .captures_iter(&page)
-        .filter_map(|found| found.get(1).or(found.get(2)))
-        .map(|call| call.as_str().to_owned());
-    let documented: BTreeSet<_> = documented.filter(|call| !unexercised.contains(&call.as_str())).collect();
-    let seen: BTreeSet<_> = cloud.ledger().lock().calls.iter().cloned().collect();
-    assert_eq!(seen.symmetric_difference(&documented).collect::<Vec<_>>(), Vec::<&String>::new());
+    // The stand-in grants nothing else, so what is left to show is that the page asks for no more than drover uses.
+    // The suite stops no VM, edits no firewall, and uses no GPU and no AI zone.
+    let unexercised = [
+        "ec2:RevokeSecurityGroupIngress",
+        "ec2:StartInstances",
+        "compute.acceleratorTypes.get",
+        "compute.firewalls.update",
+        "compute.instances.start",
+        "compute.regionBackendServices.patch",
+    ];
+    let used = account.ledger().authorized.clone();
+    let unused: Vec<_> = documented.difference(&used).filter(|entry| !unexercised.contains(&entry.as_str())).collect();
+    assert_eq!(unused, Vec::<&String>::new());
 }
 
 fn creating_scaling_rolling_and_deleting_leave_nothing<C: StandIn>() {
@@ -214,7 +222,7 @@ fn bad_input_shows_is_not_retried_in_a_loop_and_blocks_no_deletion<C: StandIn>()
     rig.ledger().faults.credentials = Some(1);
     rig.add_existing_cluster();
     rig.apply(&[machine("early", json!({}))]);
-    assert_says(&rig.until_stalled("clusters/demo"), &["Unauthorized", "could not be validated"]);
+    assert_says(&rig.until_stalled("clusters/demo"), &["Unauthorized", "invalid"]);
     rig.delete_cluster_and_find_nothing();
 
     rig.ledger().faults = Faults { no_quota: true, ..Faults::default() };

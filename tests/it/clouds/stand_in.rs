@@ -1,7 +1,7 @@
 //! What the stand-ins for the two clouds have in common, and a manager that runs against one.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     ops::Deref,
     path::{Path, PathBuf},
     sync::Arc,
@@ -44,11 +44,73 @@ pub struct Faults {
     pub no_quota: bool,
     /// Credentials other than those of this generation are refused.
     pub credentials: Option<u8>,
+    /// The credentials have the permissions that the cloud's page in `docs/` lists, except for these.
+    pub denied: Vec<&'static str>,
+    /// A type, and a zone that does not have it.
+    pub not_offered: Vec<(&'static str, &'static str)>,
+    /// How many addresses each subnet has left.
+    pub free_addresses: Option<u32>,
+    /// EC2: the account may launch only the types of the free plan.
+    pub free_plan: bool,
+    /// EC2: load balancers end up in the state `failed`.
+    pub balancers_fail: bool,
+    /// GCE: a lack of capacity is the answer to the call, and not the result of its operation.
+    pub stock_out_at_once: bool,
+    /// GCE: the project has not enabled the Resource Manager API.
+    pub no_resource_manager: bool,
+}
+
+/// A change that takes a real cloud some time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Change {
+    Starting,
+    Ending,
+    /// From a target's registration to its first good health check.
+    Checking,
+    Draining,
+}
+
+/// The changes that are under way, each of a resource with some name.
+pub struct Transitions {
+    /// How long a change that begins from now on takes.
+    length: Duration,
+    ends: HashMap<(Change, String), Instant>,
+}
+
+impl Transitions {
+    const USUAL: Duration = Duration::from_millis(600);
+
+    pub fn begin(&mut self, change: Change, name: &str) {
+        self.ends.insert((change, name.into()), Instant::now() + self.length);
+    }
+
+    pub fn is(&self, change: Change, name: &str) -> bool {
+        self.ends.get(&(change, name.into())).is_some_and(|end| Instant::now() < *end)
+    }
+
+    /// Changes that begin from now on last until [`Self::finish`], so that a test can look at them however slow it is.
+    pub fn hold(&mut self) {
+        self.length = Duration::from_secs(3600);
+    }
+
+    /// Ends the changes that are under way, and lets later ones take their usual time.
+    pub fn finish(&mut self) {
+        *self = Self::default();
+    }
+}
+
+impl Default for Transitions {
+    fn default() -> Self {
+        Self { length: Self::USUAL, ends: HashMap::new() }
+    }
 }
 
 pub struct Ledger {
     pub faults: Faults,
+    pub transitions: Transitions,
     pub calls: Vec<String>,
+    /// The entries of the documented policy that some call has needed.
+    pub authorized: BTreeSet<String>,
     /// Every VM that was ever launched, by name.
     pub instances: BTreeMap<String, Instance>,
     /// Each launch as the cloud received it.
@@ -66,7 +128,9 @@ impl Ledger {
         let (faults, calls, instances, launches, console) = Default::default();
         Arc::new(Mutex::new(Self {
             faults,
+            transitions: Transitions::default(),
             calls,
+            authorized: BTreeSet::new(),
             instances,
             launches,
             balancer_hosts,
@@ -103,6 +167,8 @@ pub trait StandIn: Sync + Sized {
     fn api_servers(&self) -> BTreeSet<String>;
     /// The address ranges that are let in anywhere.
     fn open_ranges(&self) -> BTreeSet<String>;
+    /// Has the cloud take a VM down, with the reason that it gives when it cannot use the disk's key.
+    fn lose_disk_key(&self, name: &str);
 }
 
 /// An API server, a stand-in and a manager. The fields are in the order in which they must stop.
