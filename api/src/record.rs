@@ -15,7 +15,7 @@ use crate::{Applied, Cluster, Fingerprint, Machine, Method, Step, is_default, ke
 #[serde(rename_all = "camelCase")]
 pub struct ClusterRecord {
     pub id: String,
-    /// The cloud has accepted the credentials, so things may have been made there.
+    /// It has passed its preflight, so things may have been made in the cloud.
     #[serde(default, skip_serializing_if = "is_default")]
     pub begun: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -34,6 +34,12 @@ pub struct ClusterRecord {
     /// The Cluster is stored in the cluster that it describes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub hosts_manager: bool,
+}
+
+impl ClusterRecord {
+    pub fn has_passed_preflight(&self) -> bool {
+        self.begun || self.provisioned
+    }
 }
 
 impl Cluster {

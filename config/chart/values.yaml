@@ -5,6 +5,8 @@ replicas: 2
 # More flags of `drover manager`, and of `drover-repairer`.
 managerArgs: []
 repairerArgs: []
+# Your own copy of config/node-programs.yaml: --set-file nodePrograms=FILE
+nodePrograms: ""
 # For the manager's container.
 env: []
 resources: {}

@@ -139,6 +139,7 @@ fn pool_changed<K: Stored>(cx: &Context, change: &Change<K>, cluster_name: fn(&K
     {
         cx.queues.capacity.wake(&change.key);
     }
+    declaration_changed(cx, change, cluster_name);
     let ((None, Some(entry)) | (Some(entry), None)) = (&change.before, &change.after) else { return };
     let meta = entry_meta(entry);
     cx.pools.lock().remove(meta.uid.as_deref().unwrap_or_default());
@@ -147,8 +148,19 @@ fn pool_changed<K: Stored>(cx: &Context, change: &Change<K>, cluster_name: fn(&K
     }
 }
 
+/// An edit by the user may be the cure for a cluster that has failed its preflight.
+fn declaration_changed<K: Stored>(cx: &Context, change: &Change<K>, cluster_name: fn(&K) -> &String) {
+    let Some(object) = change.states().last().filter(|object| owner(object.meta()).is_none()) else { return };
+    let Some((cluster, site)) = cx.cluster(&Key::beside(object.meta(), cluster_name(object))) else { return };
+    if change.alters(|object| object.meta().generation) && !cluster.record().has_passed_preflight() {
+        site.cluster.lock().end_wait();
+        cx.queues.cluster.wake(&site.key);
+    }
+}
+
 fn machine_changed(cx: &Context, change: &Change<Machine>) {
     METRICS.count_machine(change);
+    declaration_changed(cx, change, |machine| &machine.spec.cluster_name);
     cx.queues.machine.wake(&change.key);
     for set in entries(change).filter_map(|entry| owner(entry_meta(entry))) {
         match cx.sets.get(&set).and_then(|set| owner(&set.metadata)) {

@@ -86,7 +86,7 @@ pub async fn withdraw_if_refused(management: &Management, name: &str, submitted:
     let cluster: Cluster = management.named(name).await?;
     let record = cluster.record();
     let is_all_new = submitted.iter().all(|object| object.is_new || !object.is_drovers);
-    if !cluster.spec.provider.is_cloud() || !is_all_new || record.begun || record.provisioned {
+    if !cluster.spec.provider.is_cloud() || !is_all_new || record.has_passed_preflight() {
         return Ok(false);
     }
     if let Err(error) = crate::delete::delete(management, &cluster, Span::minutes(1)).await {

@@ -8,7 +8,7 @@ use crate::{harness::*, real_nodes::take_turn};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-fn helm(home: &Home, kube: &Kube, arguments: &str) -> String {
+pub fn helm(home: &Home, kube: &Kube, arguments: &str) -> String {
     let mut helm = home.program("helm");
     helm.env("PATH", format!("{ROOT}/.tools/bin:{}", std::env::var("PATH").unwrap()));
     helm.env("HOME", home.path("helm"));

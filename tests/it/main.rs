@@ -3,6 +3,7 @@
 #![expect(clippy::unwrap_used, reason = "a test's helpers fail it by panicking")]
 
 mod admission;
+mod boots;
 mod chaos;
 #[cfg(all(feature = "aws", feature = "gce"))]
 mod clouds;

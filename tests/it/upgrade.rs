@@ -64,3 +64,19 @@ fn what_stands_in_the_way_is_named_and_nothing_is_changed() {
     assert_says(&world.home.drover("upgrade cluster demo --to 1.35.0").failed(1), &["made elsewhere"]);
     assert_eq!(world.writes(), writes);
 }
+
+#[test]
+fn a_version_past_its_end_is_warned_of_and_a_removed_flag_stops_an_upgrade() {
+    let world = World::new();
+    let flagged = json!({"template": {"spec": {"bootstrap": {"kubeletArgs": {"register-schedulable": "true"}}}}});
+    world.deploy("pool", 1, merged(old(), flagged));
+    let described = world.home.drover("describe cluster demo");
+    assert_says(&described.stderr, &["v1.32 reached its end of life on 2026-02-28", "drover upgrade cluster demo"]);
+
+    let planned = world.home.drover("upgrade cluster demo --to 1.33.4 --ignore versions --dry-run");
+    assert_says(&planned.stderr, &["v1.33 reached its end of life on 2026-06-28"]);
+    planned.ok();
+    let refusal = world.home.drover(UPGRADE).failed(1);
+    assert_says(&refusal, &["MachineDeployment pool", "no flag register-schedulable from v1.34 on"]);
+    assert_eq!(world.get("machinedeployments/pool")["spec"]["template"]["spec"]["version"], "v1.32.3");
+}

@@ -1,6 +1,15 @@
 {{- /* The objects are those of config/api and config/manager, which are linked into this chart. */}}
 {{- $values := .Values }}
 {{- $scope := ternary (list "--namespace" .Release.Namespace) list $values.namespaced }}
+{{- $programs := list }}
+{{- with $values.nodePrograms }}
+{{- $programs = list "--node-programs=/etc/drover/node-programs.yaml" }}
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: drover-node-programs, namespace: {{ $.Release.Namespace | quote }}}
+data:
+  node-programs.yaml: {{ toJson . }}
+{{- end }}
 {{- range $path, $_ := .Files.Glob (ternary "manager/*.yaml" "{api,manager}/*.yaml" $values.namespaced) }}
 {{- $text := $.Files.Get $path }}
 {{- if hasPrefix "manager/" $path }}
@@ -16,7 +25,13 @@
   {{- else if eq $object.kind "Deployment" }}
     {{- $_ := set $object.spec "replicas" $values.replicas }}
     {{- $container := first $object.spec.template.spec.containers }}
-    {{- $_ = mergeOverwrite $container (dict "image" $values.image "args" (concat $scope $values.managerArgs) "env" $values.env "resources" $values.resources) }}
+    {{- $_ = mergeOverwrite $container (dict "image" $values.image "args" (concat $scope $programs $values.managerArgs) "env" $values.env "resources" $values.resources) }}
+    {{- if $programs }}
+      {{- $_ = set $container "volumeMounts" (list (dict "name" "node-programs" "mountPath" "/etc/drover")) }}
+      {{- $_ = set $object.spec.template.spec "volumes" (list (dict "name" "node-programs" "configMap" (dict "name" "drover-node-programs"))) }}
+      {{- /* The manager reads the table as it starts, so a change must restart it. */}}
+      {{- $_ = set $object.spec.template.metadata.annotations "checksum/node-programs" (sha256sum $values.nodePrograms) }}
+    {{- end }}
   {{- else if eq $object.kind "CronJob" }}
     {{- $container := first $object.spec.jobTemplate.spec.template.spec.containers }}
     {{- $_ := mergeOverwrite $container (dict "image" $values.image "args" (concat $scope $values.repairerArgs)) }}

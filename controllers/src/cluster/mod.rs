@@ -43,6 +43,10 @@ impl Memory {
         self.kubeconfig_expires.map(|expires| expires - claim::ADMIN_VALIDITY / 2)
     }
 
+    pub fn end_wait(&mut self) {
+        self.retry = Backoff::default();
+    }
+
     /// Makes the controller check the infrastructure, the kubeconfig and the addons again.
     pub fn refresh(&mut self) {
         (self.has_infrastructure, self.is_furnished, self.api_servers) = (false, false, None);
@@ -105,7 +109,7 @@ fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> 
     let (has_infrastructure, is_furnished, is_served) = {
         let mut memory = site.cluster.lock();
         if std::mem::replace(&mut memory.generation, cluster.metadata.generation) != memory.generation {
-            memory.retry = Backoff::default();
+            memory.end_wait();
             memory.refresh();
         }
         if memory.renewal().is_some_and(|due| runtime::now() >= due) {

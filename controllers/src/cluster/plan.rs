@@ -86,7 +86,7 @@ pub fn plan(seen: &Observed) -> Step {
     if !held || cluster.stored_record().as_ref() != Some(&known) {
         return Step::Record(known);
     }
-    if !(known.begun || known.provisioned) {
+    if !known.has_passed_preflight() {
         return Step::Preflight;
     }
     if !seen.has_infrastructure {

@@ -3,14 +3,15 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
-use drover_api::{Cluster, ErrorCode, Image, SignedDuration, Version};
+use drover_api::{Cluster, ErrorCode, Image, SignedDuration, Timestamp, Version};
 use drover_provider::{
-    Architecture, ClusterRef, Connector, Endpoint, Error, Infrastructure, LaunchRequest, Offer, Provider, Result,
-    SecretData, TagChange, Vm, VmState,
+    Architecture, BootProfile, ClusterRef, Connector, Endpoint, Error, Infrastructure, LaunchRequest, Offer,
+    PlannedVms, Preflight, Provider, Result, SecretData, TagChange, Vm, VmState,
 };
 
 use super::{
     World,
+    balancer::Balancer,
     network::{self, Loss, Side},
     outside::{after, happens, now, seconds},
 };
@@ -24,7 +25,7 @@ pub const MISSING: &str = "missing";
 pub struct Cloud {
     /// Every VM ever launched, by its name, which is its Node's too.
     pub hosts: BTreeMap<String, Host>,
-    pub calls: Vec<(&'static str, drover_api::Timestamp)>,
+    pub calls: Vec<(&'static str, Timestamp)>,
     pub invisible_for: SignedDuration,
     pub without_capacity: Vec<&'static str>,
     pub partial_launches: f64,
@@ -34,6 +35,18 @@ pub struct Cloud {
     /// The infrastructure never gets ready.
     pub is_slow: bool,
     pub boot_seconds: (f64, f64),
+    pub bad_boot: BadBoot,
+    pub balancer: Balancer,
+}
+
+/// What becomes of a VM of the bad image.
+#[derive(Clone, Copy, Default)]
+pub enum BadBoot {
+    #[default]
+    Hangs,
+    /// Its console says so.
+    Fails,
+    Stops,
 }
 
 pub struct Host {
@@ -47,6 +60,9 @@ pub struct Host {
     pub was_harmed: bool,
     pub is_restarting: bool,
     pub has_joined: bool,
+    /// Since when it has been both joined and up.
+    pub answers_since: Option<Timestamp>,
+    pub console: &'static str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -113,9 +129,19 @@ impl World {
                 tags: request.vm.tags.clone(),
                 state_reason: None,
             };
-            let (launch, member, version) = (launch.clone(), member.clone(), request.version);
-            let (ailment, was_harmed, is_restarting, has_joined) = Default::default();
-            let host = Host { vm, launch, member, version, boots: 1, ailment, was_harmed, is_restarting, has_joined };
+            let host = Host {
+                vm,
+                launch: launch.clone(),
+                member: member.clone(),
+                version: request.version,
+                boots: 1,
+                ailment: None,
+                was_harmed: false,
+                is_restarting: false,
+                has_joined: false,
+                answers_since: None,
+                console: "booting",
+            };
             self.cloud.hosts.insert(name.clone(), host);
             after(seconds(self.cloud.boot_seconds.0, self.cloud.boot_seconds.1), move |world| world.boot(name));
         }
@@ -127,7 +153,7 @@ impl World {
         for name in self.cloud.names(ids) {
             if self.cloud.protected.as_ref() == Some(&name) {
                 refusal = Some(Error::unauthorized(format!("{name} is protected")));
-            } else if self.host(&name).vm.state == VmState::Running {
+            } else if matches!(self.host(&name).vm.state, VmState::Running | VmState::Stopped) {
                 self.wrote(format_args!("terminate {name}"));
                 self.judge_termination(&name);
                 self.change(&name, |host| host.vm.state = VmState::Terminating);
@@ -176,6 +202,19 @@ impl Connector for Api {
 }
 
 #[async_trait]
+impl Preflight for Api {
+    fn boot_profile(&self, _: &ClusterRef) -> Result<BootProfile> {
+        Ok(BootProfile::default())
+    }
+
+    async fn check(&self, _: &ClusterRef, planned: &[PlannedVms]) -> Result<Vec<String>> {
+        let is_missing = |vms: &&PlannedVms| vms.vm.image.iter().any(|image| image.name.as_deref() == Some(MISSING));
+        let problems = planned.iter().filter(is_missing).map(|vms| format!("{}: no such image", vms.title)).collect();
+        call("preflight", |_| Ok(problems)).await
+    }
+}
+
+#[async_trait]
 impl Provider for Api {
     fn listing_lag(&self) -> SignedDuration {
         SignedDuration::from_mins(5)
@@ -183,8 +222,32 @@ impl Provider for Api {
 
     async fn ensure_infrastructure(&self, _: &ClusterRef) -> Result<Infrastructure> {
         let endpoint = Some(Endpoint { for_nodes: "api.invalid:6443".into(), for_clients: "api.invalid:6443".into() });
-        let made = Infrastructure { endpoint, ..Infrastructure::default() };
-        call("ensure", |world| if world.cloud.is_slow { Err(Error::unavailable("not ready")) } else { Ok(made) }).await
+        let ensure = |world: &mut World| {
+            let registers_at_launch = world.cloud.balancer.registers_at_launch;
+            let made = Infrastructure { endpoint, registers_at_launch, ..Infrastructure::default() };
+            if world.cloud.is_slow { Err(Error::unavailable("not ready")) } else { Ok(made) }
+        };
+        call("ensure", ensure).await
+    }
+
+    fn preflight(&self) -> Option<&dyn Preflight> {
+        Some(self)
+    }
+
+    async fn set_api_servers(&self, _: &ClusterRef, ids: &[String]) -> Result<()> {
+        let ids = ids.to_vec();
+        let set = move |world: &mut World| {
+            world.set_api_servers(&ids);
+            Ok(())
+        };
+        call("set_api_servers", set).await
+    }
+
+    async fn unserved_api_servers(&self, _: &ClusterRef, ids: &[String]) -> Result<Vec<String>> {
+        let ids = ids.to_vec();
+        let unserved =
+            |world: &mut World| Ok(ids.into_iter().filter(|id| !world.gets_traffic(host_name(id))).collect());
+        call("unserved", unserved).await
     }
 
     async fn delete_infrastructure(&self, _: &ClusterRef) -> Result<()> {
@@ -230,8 +293,9 @@ impl Provider for Api {
         call("reboot", move |world| Ok(world.reboot(&ids))).await.map(drop)
     }
 
-    async fn console(&self, _: &ClusterRef, _: &str) -> Result<String> {
-        call("console", |_| Ok("booting".into())).await
+    async fn console(&self, _: &ClusterRef, id: &str) -> Result<String> {
+        let name = host_name(id).to_owned();
+        call("console", move |world| Ok(world.host(&name).console.into())).await
     }
 
     async fn terminate(&self, _: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {

@@ -242,12 +242,27 @@ impl World {
             !is_needed || facts.launch.request.role == Role::Worker || self.recent_losses() > 0,
             "quorum is kept: etcd cannot do without {host}"
         );
+        if is_redundant && self.etcd.has(host) && self.gets_traffic(host) {
+            self.judge_endpoint(host);
+        }
+    }
+
+    /// A member that has been answering is about to stop.
+    fn judge_endpoint(&self, host: &str) {
+        let is_served = self.etcd.voters().any(|other| other.host != host && self.gets_traffic(&other.host));
+        assert!(
+            is_served || self.is_late || self.recent_losses() > 0,
+            "the endpoint is kept: without {host}, the load balancer has no API server"
+        );
     }
 
     pub fn judge_removal(&self, member: &etcd::Member) {
         assert!(self.has_quorum_without(""), "quorum is kept: it is lost with {member:?}");
         let stays = self.machine_of(&member.host).is_some_and(|machine| !machine.is_deleting());
         assert!(!stays || !member.has_started, "only intent disrupts: {member:?} is removed while its Machine stays");
+        if self.cloud.hosts[&member.host].answers_since.is_some() {
+            self.judge_endpoint(&member.host);
+        }
     }
 
     /// What holds once all is Ready, and goes on holding without a write.

@@ -3,11 +3,12 @@
 //! ```text
 //!  scenario, hazards ─▶ World ◀─ network ◀─ manager, repairer
 //!                         │
-//!      server (twice), cloud, nodes, etcd ─▶ invariants
+//!      server (twice), cloud, balancer, nodes, etcd ─▶ invariants
 //! ```
 //!
 //! Only one thing happens at a time: an event of the agenda, and then all that the manager does until it waits again.
 
+mod balancer;
 mod cloud;
 mod etcd;
 mod hazards;

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{
     World,
-    cloud::{Ailment, BAD, Host},
+    cloud::{Ailment, BAD, BadBoot, Host},
     network::Request,
     outside::{after, now, seconds},
     server::{Answer, is_deleting, name, text},
@@ -41,7 +41,9 @@ impl World {
 
     /// Changes a VM, and lets etcd and its Node follow.
     pub fn change(&mut self, name: &str, edit: impl FnOnce(&mut Host)) {
-        edit(self.host(name));
+        let host = self.host(name);
+        edit(host);
+        host.answers_since = (host.has_joined && host.is_up()).then(|| host.answers_since.unwrap_or_else(now));
         self.follow_quorum();
         let name = name.to_owned();
         after(if self.host(&name).is_up() { Duration::ZERO } else { NODE_GRACE }, |world| world.report(name));
@@ -62,8 +64,22 @@ impl World {
         let host = self.host(&name);
         if !host.launch.runs_init {
             self.join(name, JOIN_TRIES);
-        } else if host.is_up() && host.vm.image_id != BAD {
+        } else if host.is_up() && host.vm.image_id == BAD {
+            self.fail_to_boot(&name);
+        } else if host.is_up() {
             self.init(name);
+        }
+    }
+
+    fn fail_to_boot(&mut self, name: &str) {
+        let bad_boot = self.cloud.bad_boot;
+        let host = self.host(name);
+        match bad_boot {
+            BadBoot::Hangs => {}
+            BadBoot::Fails => host.console = "kubeadm: it went wrong\ndrover: failed in run_kubeadm with status 1",
+            BadBoot::Stops => {
+                (host.vm.state, host.vm.state_reason) = (VmState::Stopped, Some("the guest has shut down".into()));
+            }
         }
     }
 
@@ -120,7 +136,7 @@ impl World {
             self.etcd.add(&name);
         }
         if is_bad {
-            return;
+            return self.fail_to_boot(&name);
         }
         let learning = self.learning_seconds;
         after(if self.is_instant { Duration::ZERO } else { seconds(1.0, 10.0) }, move |world| {

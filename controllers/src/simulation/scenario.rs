@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{
     World,
-    cloud::{Ailment, BAD, MISSING},
+    cloud::{Ailment, BAD, BadBoot, MISSING},
     minutes,
     network::Weather,
     outside::{after, happens, now, peek, pick, seconds},
@@ -32,6 +32,8 @@ fn policy() -> Value {
 impl World {
     fn random(seed: u64) -> Self {
         let mut world = Self::new(seed);
+        world.cloud.balancer.lag = SignedDuration::from_secs(pick(&[0, 20, 90]));
+        world.cloud.balancer.registers_at_launch = happens(0.5);
         world.create("Cluster", "demo", json!({"provider": {"local": {}}}));
         let rollout = || json!({"progressDeadline": "6m", "canary": pick(&["0s", "0s", "1m"]), "onFailure": pick(&["Halt", "Rollback"])});
         let repair = json!({"unhealthyAfter": "1m", "joinTimeout": "4m"});
@@ -72,6 +74,7 @@ impl World {
         [self.management.lag, self.workload.lag] = [(); 2].map(|()| (0.0, pick(&[0.01, 0.01, 2.0, 40.0])));
         self.cloud.invisible_for = SignedDuration::from_secs(pick(&[0, 0, 90]));
         self.cloud.without_capacity = pick(&[vec![], vec![], vec![], vec!["big"], vec!["big", "small"]]);
+        self.cloud.bad_boot = pick(&[BadBoot::Hangs, BadBoot::Fails, BadBoot::Stops]);
         (self.cloud.partial_launches, self.updates_fail) = (share(0.5), happens(0.15));
     }
 

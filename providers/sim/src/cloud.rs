@@ -1,9 +1,10 @@
 //! The simulated cloud's VMs, and the faults that it can be told to have.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs::File,
     io::Write,
+    num::NonZeroUsize,
     path::Path,
 };
 
@@ -36,12 +37,15 @@ pub struct SimVm {
     pub disk_gib: i32,
     /// Counts up from 1 over all VMs, and gives each its address.
     pub number: u32,
+    /// When a VM that is terminating will have ended.
+    pub ends_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Health {
     Sound,
     NeverJoins,
+    FailedBoot,
     Hung,
     Broken,
     Vanished,
@@ -50,6 +54,29 @@ pub enum Health {
 impl SimVm {
     pub fn is_serving(&self) -> bool {
         self.vm.state == VmState::Running && self.health == Health::Sound
+    }
+
+    /// A failed boot looks as it does under cloud-init, which has more to say after the script.
+    fn console(&self) -> String {
+        let booting = format!("booting the simulated image {}", self.vm.image_id);
+        if self.health != Health::FailedBoot {
+            return format!("{booting}\r\nits health is {:?}\r\n", self.health);
+        }
+        let lines = [
+            &booting,
+            "the simulated cloud fails this image's boots",
+            "drover: failed in join_cluster with status 1",
+            "Cloud-init finished",
+        ];
+        lines.map(|line| format!("[   21.042175] cloud-init[612]: {line}\r\n")).concat()
+    }
+
+    fn terminate(&mut self, takes: SignedDuration) {
+        match self.vm.state {
+            VmState::Terminating | VmState::Terminated => {}
+            _ if takes.is_zero() => self.vm.state = VmState::Terminated,
+            _ => (self.vm.state, self.ends_at) = (VmState::Terminating, Some(Timestamp::now() + takes)),
+        }
     }
 }
 
@@ -62,6 +89,11 @@ pub struct Faults {
     /// Each a type, or `TYPE/ZONE`.
     pub no_capacity: Vec<String>,
     pub never_joins: Vec<String>,
+    pub fails_boot: Vec<String>,
+    pub dies_at_launch: Vec<String>,
+    /// The most VMs that one call launches.
+    pub launch_limit: Option<NonZeroUsize>,
+    pub ends_after: Span,
     pub bad_images: Vec<String>,
     pub fail_updates: Vec<Version>,
     /// The id that each image name finds. Any other name is its own id.
@@ -78,6 +110,8 @@ pub struct State {
     pub calls: BTreeMap<&'static str, u64>,
     vms: BTreeMap<String, SimVm>,
     launches: HashMap<String, Vec<String>>,
+    /// The ids of the VMs that are terminating, by when they end.
+    ending: BTreeSet<(Timestamp, String)>,
     /// One line of JSON for each change to a VM; the last for an id counts.
     journal: Option<File>,
     changes: UnboundedSender<String>,
@@ -86,8 +120,8 @@ pub struct State {
 impl Cloud {
     /// The id of each VM that changes, or is read from the journal, goes to `changes`.
     pub fn open(journal: Option<&Path>, changes: UnboundedSender<String>) -> anyhow::Result<Self> {
-        let (faults, calls, vms, launches) = Default::default();
-        let mut state = State { faults, calls, vms, launches, journal: None, changes };
+        let (faults, calls, vms, launches, ending) = Default::default();
+        let mut state = State { faults, calls, vms, launches, ending, journal: None, changes };
         if let Some(path) = journal {
             let context = || format!("reading the simulated cloud's state from {}", path.display());
             let file = File::options().read(true).append(true).create(true).open(path).with_context(context)?;
@@ -112,6 +146,7 @@ impl Cloud {
         if rand::random_bool(state.faults.throttle) {
             return Err(Error::new(ErrorCode::Throttled, "the simulated cloud throttled the call"));
         }
+        state.finish_terminations();
         let result = act(&mut state);
         if rand::random_bool(state.faults.lose_replies) {
             return Err(Error::unavailable("the simulated cloud lost its reply"));
@@ -143,11 +178,20 @@ impl State {
             tracing::error!(%error, "cannot save a VM; it will not survive a restart");
         }
         let (id, launch) = (vm.id.clone(), vm.vm.launch.clone());
+        self.ending.extend(vm.ends_at.map(|at| (at, id.clone())));
         if self.vms.insert(id.clone(), vm).is_none() {
             self.launches.entry(launch).or_default().push(id.clone());
         }
         // The receiver goes only when the process does.
         let _ = self.changes.send(id);
+    }
+
+    pub fn finish_terminations(&mut self) {
+        let now = Timestamp::now();
+        while let Some((_, id)) = self.ending.first().filter(|(at, _)| *at <= now).cloned() {
+            self.ending.pop_first();
+            self.change(&id, |vm| (vm.vm.state, vm.ends_at) = (VmState::Terminated, None));
+        }
     }
 
     fn is_visible(&self, vm: &SimVm, cluster: &ClusterRef) -> bool {
@@ -175,18 +219,24 @@ impl State {
         if self.faults.no_capacity.iter().any(|empty| empty == vm_type || *empty == in_zone) {
             return Err(Error::new(ErrorCode::NoCapacity, format!("there is no capacity for {vm_type}")));
         }
-        for index in 0..request.count {
+        let dies = self.faults.dies_at_launch.contains(&image);
+        let health = match () {
+            () if self.faults.fails_boot.contains(&image) => Health::FailedBoot,
+            () if dies || self.faults.never_joins.contains(&image) => Health::NeverJoins,
+            () => Health::Sound,
+        };
+        for index in 0..self.faults.launch_limit.map_or(request.count, |most| request.count.min(most.get())) {
             let id = format!("vm-{}-{index:03}", names::digest(&[&request.id], 10));
             let vm = Vm {
                 provider_id: format!("{SCHEME}{id}"),
-                state: VmState::Running,
+                state: if dies { VmState::Terminating } else { VmState::Running },
                 launch: request.id.clone(),
                 vm_type: vm_type.into(),
                 zone: zone.clone(),
                 image_id: image.clone(),
                 launched_at: Timestamp::now(),
                 tags: request.vm.tags.clone(),
-                state_reason: None,
+                state_reason: dies.then(|| "the simulated cloud cannot attach its disk".into()),
             };
             self.store(SimVm {
                 id,
@@ -194,10 +244,11 @@ impl State {
                 cluster: cluster.id.clone(),
                 version: request.version,
                 boots: 1,
-                health: if self.faults.never_joins.contains(&image) { Health::NeverJoins } else { Health::Sound },
+                health,
                 spot: request.placement.spot,
                 disk_gib: request.vm.disk_gib.unwrap_or(40),
                 number: self.vms.len() as u32 + 1,
+                ends_at: dies.then(Timestamp::now),
             });
         }
         Ok(())
@@ -254,9 +305,7 @@ impl Provider for Cloud {
     }
 
     async fn console(&self, cluster: &ClusterRef, id: &str) -> Result<String> {
-        let says =
-            |vm: &SimVm| format!("booting the simulated image {}\nits health is {:?}", vm.vm.image_id, vm.health);
-        self.call("console", |state| Ok(state.find(cluster, &[id.into()]).map(says).collect()))
+        self.call("console", |state| Ok(state.find(cluster, &[id.into()]).map(SimVm::console).collect()))
     }
 
     async fn retag(&self, cluster: &ClusterRef, ids: &[String], change: &TagChange) -> Result<()> {
@@ -274,6 +323,9 @@ impl Provider for Cloud {
     }
 
     async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {
-        self.call("terminate", |state| Ok(state.change_all(cluster, ids, |vm| vm.vm.state = VmState::Terminated)))
+        self.call("terminate", |state| {
+            let takes = state.faults.ends_after.0;
+            Ok(state.change_all(cluster, ids, |vm| vm.terminate(takes)))
+        })
     }
 }

@@ -18,11 +18,17 @@ type Answer<T> = Result<Json<T>, (StatusCode, String)>;
 
 pub fn router(cloud: Arc<Cloud>) -> Router {
     Router::new()
-        .route("/vms", get(async |State(cloud): Shared| Json(cloud.lock().vms().cloned().collect::<Vec<_>>())))
+        .route("/vms", get(list_vms))
         .route("/calls", get(async |State(cloud): Shared| Json(cloud.lock().calls.clone())))
         .route("/vms/{id}/{mishap}", post(damage))
         .route("/faults", put(set_faults))
         .with_state(cloud)
+}
+
+async fn list_vms(State(cloud): Shared) -> Json<Vec<SimVm>> {
+    let mut state = cloud.lock();
+    state.finish_terminations();
+    Json(state.vms().cloned().collect())
 }
 
 async fn damage(State(cloud): Shared, Path((id, mishap)): Path<(String, String)>) -> Answer<SimVm> {
@@ -30,8 +36,14 @@ async fn damage(State(cloud): Shared, Path((id, mishap)): Path<(String, String)>
         "hang" => |vm| vm.health = if vm.health == Health::Sound { Health::Hung } else { vm.health },
         "break" => |vm| vm.health = Health::Broken,
         "vanish" => |vm| (vm.health, vm.vm.state) = (Health::Vanished, VmState::Terminated),
+        "stop" => |vm| vm.vm.state = if vm.vm.state == VmState::Running { VmState::Stopped } else { vm.vm.state },
         "age" => |vm| vm.vm.launched_at -= drover_api::SignedDuration::from_hours(2),
-        _ => return Err((StatusCode::NOT_FOUND, format!("a VM cannot {mishap}; use hang, break, vanish or age\n"))),
+        _ => {
+            return Err((
+                StatusCode::NOT_FOUND,
+                format!("a VM cannot {mishap}; use hang, break, stop, vanish or age\n"),
+            ));
+        }
     };
     let changed = cloud.lock().change(&id, edit);
     changed.map(Json).ok_or_else(|| (StatusCode::NOT_FOUND, format!("there is no VM {id}; see GET /vms\n")))

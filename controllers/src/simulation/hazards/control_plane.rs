@@ -50,6 +50,19 @@ fn no_member_leaves_while_its_replacement_is_ready_but_still_learning() {
 }
 
 #[test]
+fn a_lone_member_is_replaced_without_a_moment_in_which_the_load_balancer_has_no_server() {
+    for registers_at_launch in [false, true] {
+        let mut world = World::declare(0, 1, 0, json!({}));
+        world.cloud.balancer.lag = SignedDuration::from_mins(3);
+        world.cloud.balancer.registers_at_launch = registers_at_launch;
+        world.until(|world| world.unsettled().is_none() && world.gets_traffic("vm-000"));
+        world.edit(DEPLOYMENTS, "cp", template(image("new")));
+        assert_eq!(world.values(|world| world.cloud.hosts.keys().any(|host| world.gets_traffic(host))), [true]);
+        assert_eq!(world.hosts("cp"), ["vm-001"]);
+    }
+}
+
+#[test]
 fn a_member_leaves_in_the_order_drain_leadership_membership_vm_through_a_restart() {
     let mut world = World::settled(3, 0, json!({}));
     world.delete("machines", &world.owner_of("vm-000"));

@@ -1,5 +1,6 @@
 //! Ways in which machine operators fail, each played out once. The invariants are judged all along.
 
+mod boots;
 mod control_plane;
 mod costs;
 mod launches;
