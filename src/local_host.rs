@@ -1,18 +1,22 @@
-//! Starts the part of provider local that needs root.
+//! Checks the host for provider local, and starts the part of it that needs root.
 
 use std::{io::IsTerminal, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
+use drover_api::{MachineConfig, names};
 use drover_embedded::{
     fetch::{Cache, require_linux},
     process::{self, Daemon},
 };
-use drover_provider_local::{Local, host, missing_packages, root};
+use drover_provider_local::{
+    Local, host,
+    preflight::{self, Facts, Nodes, Root},
+    root,
+};
+use serde_json::Value;
 use tokio::process::Command;
 
 use crate::{cli::LocalHostOptions, terminal::Progress};
-
-const NO_ROOT_NEEDED: &str = "or use --provider sim, which needs no root";
 
 fn is_root() -> bool {
     rustix::process::geteuid().is_root()
@@ -22,38 +26,79 @@ async fn is_running(home: &Path, cache: &Cache) -> Result<bool> {
     Ok(Local::state_dir(home).exists() && Local::new(home, cache.clone())?.is_running().await)
 }
 
-/// Fails with the cure if this host cannot run local nodes. It may ask for sudo's password, and makes nothing.
-pub async fn check() -> Result<()> {
-    require_linux()?;
-    let cache = Cache::open()?;
-    if is_running(&drover_embedded::home()?, &cache).await? {
-        return Ok(());
+/// The nodes that these Machines and MachineDeployments add to this host. A cluster that has sandboxes already adds
+/// none: `create cluster` is being run again, to go on waiting.
+pub fn new_nodes<'a>(cluster: &str, machines: impl Iterator<Item = (&'a Value, MachineConfig)>) -> Result<Nodes> {
+    let disks = Local::state_dir(&drover_embedded::home()?).join("nodes");
+    let mut sandboxes = std::fs::read_dir(disks).into_iter().flatten().flatten();
+    if sandboxes.any(|sandbox| is_sandbox_of(cluster, &sandbox.file_name().to_string_lossy())) {
+        return Ok(Nodes::default());
     }
-    let (programs, mut packages): (Vec<_>, Vec<_>) = missing_packages(&cache.root).into_iter().unzip();
-    packages.dedup();
-    ensure!(
-        programs.is_empty(),
-        "provider local needs {}; install with `sudo apt-get install {}` or the like, {NO_ROOT_NEEDED}",
-        programs.join(", "),
-        packages.join(" ")
-    );
-    if is_root() || process::run(Command::new("sudo").args(["--non-interactive", "true"])).await.is_ok() {
-        return Ok(());
-    }
-    let mut ask = Command::new("sudo");
-    ask.args(["--validate", "--prompt", "Local nodes need root. Password for %p: "]);
-    if !(std::io::stdin().is_terminal() && ask.status().await.is_ok_and(|status| status.success())) {
-        bail!("provider local needs root for its sandboxes; run as root or as a user who may sudo, {NO_ROOT_NEEDED}");
-    }
-    Ok(())
+    Ok(machines.map(|(object, config)| (config.role, object["spec"]["replicas"].as_u64().unwrap_or(1))).collect())
 }
 
+fn is_sandbox_of(cluster: &str, sandbox: &str) -> bool {
+    let stem = cluster.replace('.', "-");
+    sandbox.rsplit_once('-').is_some_and(|(_, suffix)| names::child(&stem, suffix) == sandbox)
+}
+
+/// Fails with every problem and its cure if this host cannot run `nodes`. It may ask for sudo's password, and makes
+/// nothing.
+pub async fn check(nodes: Nodes) -> Result<()> {
+    require_linux()?;
+    let home = drover_embedded::home()?;
+    let cache = Cache::open()?;
+    let root = match root_at_hand().await {
+        Some(root) => root,
+        None if is_running(&home, &cache).await? => Root::NotNeeded,
+        None => ask_for_root().await,
+    };
+    refuse_problems(&preflight::probe(root, &cache.root, &Local::state_dir(&home)).await, nodes)
+}
+
+fn refuse_problems(facts: &Facts, nodes: Nodes) -> Result<()> {
+    let problems = preflight::problems(facts, nodes);
+    if problems.is_empty() {
+        return Ok(());
+    }
+    bail!(
+        "provider local cannot run its nodes on this host:\n  - {}\nMend that and run this again, or use --provider sim, \
+         which needs none of it.",
+        problems.join("\n  - ")
+    )
+}
+
+/// Root as this process has it without asking anything, if it does.
+async fn root_at_hand() -> Option<Root> {
+    if is_root() {
+        return Some(Root::Itself);
+    }
+    process::run(Command::new("sudo").args(["--non-interactive", "true"])).await.ok().map(|_| Root::Sudo)
+}
+
+async fn ask_for_root() -> Root {
+    let mut ask = Command::new("sudo");
+    ask.args(["--validate", "--prompt", "Local nodes need root. Password for %p: "]);
+    if std::io::stdin().is_terminal() && ask.status().await.is_ok_and(|status| status.success()) {
+        Root::Sudo
+    } else {
+        Root::Unavailable
+    }
+}
+
+/// Checks only its own needs, so that a cluster can still be deleted from a host that has run out of room.
 pub async fn start() -> Result<()> {
-    check().await?;
-    let (home, cache) = (drover_embedded::home()?, Cache::open()?);
+    require_linux()?;
+    let home = drover_embedded::home()?;
+    let cache = Cache::open()?;
     if is_running(&home, &cache).await? {
         return Ok(());
     }
+    let root = match root_at_hand().await {
+        Some(root) => root,
+        None => ask_for_root().await,
+    };
+    refuse_problems(&preflight::probe_tools(root, &cache.root), Nodes::default())?;
     // Made here, so that they belong to the user.
     let local = Local::new(&home, cache.clone())?;
     std::fs::create_dir_all(cache.root.join("kubernetes"))?;

@@ -151,7 +151,7 @@ async fn other_management_cluster(target: &Target) -> Result<Option<Management>>
 }
 
 async fn prepare_local(blueprint: &Blueprint) -> Result<()> {
-    local_host::check().await?;
+    local_host::check(local_host::new_nodes(&blueprint.cluster.name_any(), blueprint.machines())?).await?;
     let cache = Cache::open()?;
     let versions: std::collections::BTreeSet<_> = blueprint.machines().map(|(_, config)| config.version).collect();
     for version in &versions {

@@ -12,20 +12,9 @@ pub mod dist;
 pub mod host;
 pub mod load;
 pub mod oci;
+pub mod preflight;
 mod profile;
 pub mod root;
 
 pub use client::Local;
 pub use profile::BUSYBOX;
-
-/// The Debian package that has each missing program.
-pub fn missing_packages(cache: &std::path::Path) -> Vec<(&'static str, &'static str)> {
-    let always = [("runc", "runc"), ("ip", "iproute2"), ("nsenter", "util-linux"), ("unshare", "util-linux")];
-    let once = (!root::path(cache).exists()).then_some(("debootstrap", "debootstrap"));
-    let search = format!("{}:{}", std::env::var("PATH").unwrap_or_default(), host::SYSTEM_PATH);
-    always
-        .into_iter()
-        .chain(once)
-        .filter(|(program, _)| which::which_in(program, Some(&search), "/").is_err())
-        .collect()
-}

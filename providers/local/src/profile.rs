@@ -17,10 +17,19 @@ pub fn etcd_tag(cache: &Cache) -> String {
 }
 
 pub fn boot(network: &Network, cache: &Cache) -> BootProfile {
-    // kubeadm looks at the Corefile even when DNS is not its own. Its trial Job gets 15 seconds, which a busy host may not keep.
-    let upgrade =
-        json!({"apply": {"ignorePreflightErrors": ["CoreDNSUnsupportedPlugins", "CoreDNSMigration", "CreateJob"]}});
+    // This check needs the kernel's config, which most hosts keep in /boot, where a sandbox cannot see it.
+    // `create cluster` checks the host's kernel instead.
+    let kernel_check = "SystemVerification";
+    let registration = json!({"nodeRegistration": {"ignorePreflightErrors": [kernel_check]}});
+    let upgrade = json!({
+        // kubeadm looks at the Corefile even when DNS is not its own. Its trial Job gets 15 seconds, which a busy host
+        // may not keep.
+        "apply": {"ignorePreflightErrors": [kernel_check, "CoreDNSUnsupportedPlugins", "CoreDNSMigration", "CreateJob"]},
+        "node": {"ignorePreflightErrors": [kernel_check]},
+    });
     let kubeadm = [
+        ("InitConfiguration", registration.clone()),
+        ("JoinConfiguration", registration),
         ("UpgradeConfiguration", upgrade),
         (
             "ClusterConfiguration",

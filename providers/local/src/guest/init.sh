@@ -16,6 +16,12 @@ for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/p
   mount --bind "$cover" "/proc/sys/${setting%=*}"
 done
 
+# The user data runs once. If it was cut short before the join, nothing would finish it or say so.
+log=/var/log/drover-boot.log
+if [ -e $log ] && [ ! -e /etc/kubernetes/kubelet.conf ] && ! grep -q 'drover: failed' $log; then
+  echo 'drover: failed to join, because the node was stopped during its first boot' >>$log
+fi
+
 ln -s /dev/null /dev/kmsg
 mount --make-rshared /
 exec /usr/lib/systemd/systemd --unit=multi-user.target

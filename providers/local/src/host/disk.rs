@@ -55,7 +55,7 @@ ExecStopPost=/usr/bin/rm -f /run/user-data
 StandardOutput=append:/var/log/drover-boot.log
 ";
 
-/// etcd 3.4 has neither /livez nor /readyz.
+/// A cluster keeps the etcd that it was made with, and 3.4 has neither /livez nor /readyz.
 const ETCD_PROBES: &str = "spec:
   containers:
   - name: etcd

@@ -1,6 +1,6 @@
 //! All that the host keeps for one cluster.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf, time::Instant};
 
 use anyhow::Result;
 use drover_api::{ErrorCode, Image, Role, Timestamp, names};
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Places,
     balancer::Balancer,
+    crash_loop::CrashLoop,
     egress::Egress,
     fabric::Fabric,
     sandbox::{SCHEME, Sandbox},
@@ -38,6 +39,8 @@ pub struct Estate {
     fabric: Fabric,
     balancer: Option<Balancer>,
     egress: Egress,
+    /// By provider id.
+    crash_loops: BTreeMap<String, CrashLoop>,
 }
 
 impl Estate {
@@ -55,6 +58,7 @@ impl Estate {
             stored,
             balancer: None,
             egress: Egress::default(),
+            crash_loops: BTreeMap::new(),
         })
     }
 
@@ -66,13 +70,36 @@ impl Estate {
     }
 
     pub fn vms(&self, wanted: impl Fn(&Vm) -> bool) -> Vec<Vm> {
-        self.stored.sandboxes.iter().map(|sandbox| sandbox.vm.clone()).filter(wanted).collect()
+        let report = |sandbox: &Sandbox| match self.why_down(sandbox) {
+            Some(cause) => Vm { state: VmState::Stopped, state_reason: Some(cause), ..sandbox.vm.clone() },
+            None => sandbox.vm.clone(),
+        };
+        self.stored.sandboxes.iter().map(report).filter(wanted).collect()
     }
 
-    pub fn boot_log(&self, id: &str) -> Option<String> {
+    /// The roles of the sandboxes that run, or are about to.
+    pub fn roles(&self) -> impl Iterator<Item = Role> {
+        self.in_state(VmState::Running).map(|sandbox| sandbox.role)
+    }
+
+    /// The boot script's output. If the sandbox does not stay up, it ends as that of a failed script does.
+    pub fn console(&self, id: &str) -> Option<String> {
         let sandbox = self.stored.sandboxes.iter().find(|sandbox| sandbox.vm.provider_id == id)?;
-        let log = std::fs::read(sandbox.directory(&self.places).join("upper/var/log/drover-boot.log")).ok()?;
-        Some(String::from_utf8_lossy(&log).into())
+        let log = std::fs::read(sandbox.directory(&self.places).join("upper/var/log/drover-boot.log"));
+        let mut console = String::from_utf8_lossy(&log.unwrap_or_default()).into_owned();
+        if let Some(cause) = self.why_down(sandbox) {
+            console.push_str(&format!("drover: failed to start: {cause}\n"));
+        }
+        Some(console)
+    }
+
+    /// Why a sandbox that should run does not stay up, in one line.
+    fn why_down(&self, sandbox: &Sandbox) -> Option<String> {
+        if sandbox.vm.state != VmState::Running {
+            return None;
+        }
+        let cause = self.crash_loops.get(&sandbox.vm.provider_id)?.cause()?;
+        Some(cause.trim_end_matches([':', ' ']).replace('\n', "; "))
     }
 
     fn in_state(&self, state: VmState) -> impl Iterator<Item = &Sandbox> {
@@ -100,7 +127,36 @@ impl Estate {
             all(self.in_state(VmState::Terminating).map(|sandbox| sandbox.destroy(&self.places))).await?;
             self.edit(|vm| vm.state == VmState::Terminating, |vm| vm.state = VmState::Terminated)?;
         }
-        all(self.in_state(VmState::Running).map(|sandbox| sandbox.boot(&self.places, &self.fabric))).await
+        self.boot_sandboxes().await;
+        Ok(())
+    }
+
+    /// A sandbox that cannot start holds up no other. Its failure shows in its own state and console.
+    async fn boot_sandboxes(&mut self) {
+        let now = Instant::now();
+        let mut due = Vec::new();
+        for sandbox in self.stored.sandboxes.iter().filter(|sandbox| sandbox.vm.state == VmState::Running) {
+            let crash_loop = self.crash_loops.entry(sandbox.vm.provider_id.clone()).or_default();
+            if sandbox.process(&self.places).is_some() {
+                crash_loop.note_running(now);
+                continue;
+            }
+            crash_loop.note_down(now, || format!("its first process ended: {}", sandbox.last_words(&self.places)));
+            if crash_loop.may_start(now) {
+                due.push(sandbox);
+            }
+        }
+        let results = join_all(due.iter().map(|sandbox| sandbox.boot(&self.places, &self.fabric))).await;
+        let now = Instant::now();
+        for (sandbox, result) in due.iter().zip(results) {
+            let crash_loop = self.crash_loops.entry(sandbox.vm.provider_id.clone()).or_default();
+            crash_loop.note_start(now);
+            if let Err(error) = result {
+                let error = format!("{error:#}");
+                tracing::warn!(sandbox = sandbox.name(), error, "cannot start; will try again");
+                crash_loop.note_down(now, || error);
+            }
+        }
     }
 
     /// Changes the record of each wanted VM that has not been terminated.
@@ -111,6 +167,8 @@ impl Estate {
     }
 
     pub async fn reboot(&mut self, ids: &[String]) -> Result<()> {
+        // A reboot that was asked for is no crash.
+        self.crash_loops.retain(|id, _| !ids.contains(id));
         let chosen = self.in_state(VmState::Running).filter(|sandbox| ids.contains(&sandbox.vm.provider_id));
         all(chosen.map(|sandbox| sandbox.shut_down(&self.places))).await?;
         self.converge().await
@@ -118,7 +176,6 @@ impl Estate {
 
     /// Records the sandboxes of a launch that is new, and gives them their disks.
     pub async fn admit(&mut self, cluster: &ClusterRef, request: &LaunchRequest) -> Result<(), Error> {
-        check(request)?;
         let stem = cluster.name.replace('.', "-");
         let in_use =
             |slot: &u8| self.stored.sandboxes.iter().any(|sandbox| sandbox.is_alive() && sandbox.slot == *slot);
@@ -199,7 +256,7 @@ pub fn offer(vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer, Erro
     Ok(Offer { size, vm_type: VM_TYPE.into(), architecture, image_id: IMAGE.into() })
 }
 
-fn check(request: &LaunchRequest) -> Result<(), Error> {
+pub fn check(request: &LaunchRequest) -> Result<(), Error> {
     if request.vm.aws.is_some() || request.vm.gce.is_some() {
         return Err(Error::invalid("vm.aws and vm.gce are not for provider local; leave them out"));
     }

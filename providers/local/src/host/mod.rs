@@ -1,6 +1,8 @@
 //! The one process that needs root. It owns the sandboxes and their networks, and serves a socket that only its user can open.
 
 mod balancer;
+mod cgroup;
+mod crash_loop;
 mod disk;
 pub mod egress;
 mod estate;
@@ -20,7 +22,7 @@ use std::{
 use anyhow::Context;
 use async_trait::async_trait;
 use axum::{Json, http::StatusCode, routing::post};
-use drover_api::{Image, SignedDuration};
+use drover_api::{ErrorCode, Image, SignedDuration};
 use drover_embedded::Identity;
 use drover_provider::{
     ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Provider, Result, TagChange, Vm, VmState,
@@ -32,7 +34,10 @@ use tokio::{
     sync::{Mutex, Notify},
 };
 
-use crate::client::Socket;
+use crate::{
+    client::Socket,
+    preflight::{Inotify, Nodes, Root},
+};
 
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -116,6 +121,15 @@ impl Host {
     }
 }
 
+/// The manager repeats a launch that exceeds a quota, so this one goes ahead once the limit has been raised.
+async fn check_inotify(existing: Nodes, request: &LaunchRequest) -> Result<()> {
+    let new = Nodes::from_iter([(request.role, request.count as u64)]);
+    match Inotify::probe(Root::Itself).await.and_then(|inotify| inotify.shortage(existing, new)) {
+        Some(shortage) => Err(Error::new(ErrorCode::QuotaExceeded, shortage)),
+        None => Ok(()),
+    }
+}
+
 #[async_trait]
 impl Provider for Host {
     fn listing_lag(&self) -> SignedDuration {
@@ -151,10 +165,13 @@ impl Provider for Host {
 
     async fn launch(&self, cluster: &ClusterRef, request: &LaunchRequest) -> Result<Vec<Vm>> {
         let mut estates = self.estates().await?;
+        let existing = estates.values().flat_map(Estate::roles).map(|role| (role, 1)).collect();
         let estate =
             estates.get_mut(&cluster.id).ok_or_else(|| Error::invalid("this host has no network for the cluster"))?;
         let in_launch = |vm: &Vm| vm.launch == request.id;
         if estate.vms(in_launch).is_empty() {
+            estate::check(request)?;
+            check_inotify(existing, request).await?;
             estate.admit(cluster, request).await?;
         }
         estate.converge().await.map_err(Error::unavailable)?;
@@ -188,7 +205,7 @@ impl Provider for Host {
     }
 
     async fn console(&self, cluster: &ClusterRef, id: &str) -> Result<String> {
-        Ok(self.estates().await?.get(&cluster.id).and_then(|estate| estate.boot_log(id)).unwrap_or_default())
+        Ok(self.estates().await?.get(&cluster.id).and_then(|estate| estate.console(id)).unwrap_or_default())
     }
 
     async fn terminate(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<Vm>> {

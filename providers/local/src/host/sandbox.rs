@@ -21,12 +21,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::{Places, disk, fabric::Fabric, system};
+use super::{Places, cgroup::Cgroup, disk, fabric::Fabric, system};
 
 pub const SCHEME: &str = "local://";
 pub const MEMORY_MIB: i64 = 3 << 10;
 /// What systemd takes as a request to power off: SIGRTMIN+3.
-const POWER_OFF: &str = "37";
+pub const POWER_OFF: &str = "37";
+/// How long a sandbox may take to power off before it is killed.
+pub const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(20);
 /// Each of these acts on the whole host.
 const WITHHELD: &str =
     "SYS_MODULE SYS_RAWIO SYS_TIME SYS_BOOT SYSLOG AUDIT_CONTROL AUDIT_READ MAC_ADMIN MAC_OVERRIDE WAKE_ALARM";
@@ -72,6 +74,11 @@ impl Sandbox {
         files::build_once(&self.directory(places), fill).await
     }
 
+    /// The last words of runc, and of the sandbox's first process.
+    pub fn last_words(&self, places: &Places) -> String {
+        process::last_lines(&fs::read_to_string(self.directory(places).join("console.log")).unwrap_or_default())
+    }
+
     /// Starts it unless it is running.
     pub async fn boot(&self, places: &Places, fabric: &Fabric) -> Result<()> {
         if self.process(places).is_some() {
@@ -79,7 +86,8 @@ impl Sandbox {
         }
         let (directory, name) = (self.directory(places), self.name());
         self.cut_power(places).await?;
-        fs::write(directory.join("config.json"), self.runtime_config(places).to_string())?;
+        let cgroup = Cgroup::for_this_host();
+        fs::write(directory.join("config.json"), self.runtime_config(places, cgroup).to_string())?;
         let console = File::create(directory.join("console.log"))?;
         // The overlay is mounted where only runc sees it. Its lower layer is named by a link, since mount options
         // cannot hold every path.
@@ -87,7 +95,8 @@ impl Sandbox {
             mount -t overlay overlay -o lowerdir=lower,upperdir=upper,workdir=work rootfs; exec setsid runc "$@""#;
         let mut create = system("unshare");
         create.args(["--mount", "sh", "-ec", script, "sh"]).arg(crate::root::path(&places.cache));
-        create.arg("--root").arg(places.state.join("runc")).args(["create", "--pid-file", "runc.pid", name]);
+        create.arg("--root").arg(places.state.join("runc")).args(cgroup.runc_flag());
+        create.args(["create", "--pid-file", "runc.pid", name]);
         let status = create
             .current_dir(&directory)
             .stdin(Stdio::null())
@@ -95,7 +104,7 @@ impl Sandbox {
             .stderr(console)
             .status()
             .await?;
-        let console = || process::last_lines(&fs::read_to_string(directory.join("console.log")).unwrap_or_default());
+        let console = || self.last_words(places);
         ensure!(status.success(), "cannot create the sandbox {name}: {}", console());
 
         let pid = fs::read_to_string(directory.join("runc.pid"))?.trim().parse()?;
@@ -112,7 +121,7 @@ impl Sandbox {
         if let Some(init) = self.process(places)
             && process::run(runc(places).args(["kill", self.name(), POWER_OFF])).await.is_ok()
         {
-            init.ends_within(Duration::from_secs(20)).await;
+            init.ends_within(POWER_OFF_TIMEOUT).await;
         }
         self.cut_power(places).await
     }
@@ -136,7 +145,7 @@ impl Sandbox {
         Ok(())
     }
 
-    fn runtime_config(&self, places: &Places) -> Value {
+    fn runtime_config(&self, places: &Places, cgroup: Cgroup) -> Value {
         let allowed = CapabilitySet::all().iter_names().filter(|(name, capability)| {
             !WITHHELD.split(' ').any(|withheld| withheld == *name)
                 && capability_is_in_bounding_set(*capability).unwrap_or(false)
@@ -144,13 +153,11 @@ impl Sandbox {
         let capabilities: Vec<_> = allowed.map(|(name, _)| format!("CAP_{name}")).collect();
         let mount = |at: &str, kind: &str, options: &[&str]| json!({"destination": at, "type": kind, "source": kind, "options": options});
         let bind = |at: &str, from: PathBuf, access: &str| json!({"destination": at, "source": from, "options": ["bind", access]});
-        // On cgroup v1 a relative path nests under ours. On v2 runc would put it beside ours, in a tree that systemd owns.
-        let unified = Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
-        let cgroup = format!("{}drover-{}", if unified { "/" } else { "" }, self.name());
         let namespaces = ["pid", "mount", "uts", "ipc", "cgroup", "network"].map(|kind| json!({"type": kind}));
         json!({
             "ociVersion": "1.0.2",
             "hostname": self.name(),
+            "annotations": cgroup.annotations(),
             "root": {"path": "rootfs"},
             "process": {
                 "args": ["/init"],
@@ -175,7 +182,7 @@ impl Sandbox {
             ],
             "linux": {
                 "namespaces": namespaces,
-                "cgroupsPath": cgroup,
+                "cgroupsPath": cgroup.path(self.name()),
                 // Privileged pods such as kube-proxy ask for every device.
                 "resources": {"devices": [{"allow": true, "access": "rwm"}], "memory": {"limit": MEMORY_MIB << 20}},
                 "readonlyPaths": ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus"],
