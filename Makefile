@@ -4,17 +4,12 @@ IMAGE := drover:latest
 SEEDS := 0..10000
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: demo test test-long simulate chaos bench lint generate setup release dist image
+.PHONY: demo test test-long test-vm simulate chaos bench lint generate setup release dist image
 
 ## Installs what is missing, builds drover, creates a cluster of real nodes on this host, and scales it.
 demo: setup
 	cargo build --locked --release --package drover --bin drover --no-default-features
-	$(DROVER) create cluster demo --embedded --worker-machine-count 2
-	$(DROVER) kubectl --embedded -- scale machinedeployment demo-workers --replicas 3
-	$(DROVER) kubectl --embedded -- wait machinedeployment/demo-workers --for 'jsonpath={.status.readyReplicas}=3' --timeout 5m
-	umask 077 && $(DROVER) get kubeconfig demo --embedded >demo.kubeconfig
-	$(DROVER) kubectl -- --kubeconfig demo.kubeconfig get nodes
-	@echo; echo "To remove it all: $(DROVER) delete cluster demo && $(DROVER) stop"
+	scripts/demo $(DROVER)
 
 ## Installs what is missing, and runs the tests. They wait much, so there are more threads than a small host has cores.
 test:
@@ -24,7 +19,12 @@ test:
 ## The runs on real nodes that are too slow for `make test`.
 test-long:
 	scripts/setup test
-	cargo test --locked --test it -- --ignored --skip chaos
+	cargo test --locked --test it -- --ignored --skip chaos --skip vm::
+
+## The demo and the clouds' user data on Debian's own kernel, under QEMU. It needs an x86-64 host, and no KVM.
+test-vm:
+	scripts/setup test
+	cargo test --locked --test it vm:: -- --include-ignored --test-threads 1 --nocapture
 
 ## The controllers in a seeded world in memory. `make test` runs only the first few seeds.
 simulate:

@@ -28,6 +28,25 @@ fn installed(kube: &Kube) -> BTreeMap<String, Value> {
 }
 
 #[test]
+fn setup_keeps_a_downloaded_helm_only_if_its_sum_matches() {
+    let home = Home::new();
+    let pack = "mkdir linux-amd64; echo 'echo helm runs' >linux-amd64/helm; touch linux-amd64/LICENSE
+        tar -czf helm.tar.gz linux-amd64; sha256sum helm.tar.gz";
+    let sum = run(home.program("sh").args(["-ec", pack]), "").ok();
+    let archive = std::fs::read(home.path("helm.tar.gz")).unwrap();
+    let server = serve(axum::Router::new().route("/helm.tar.gz", axum::routing::get(async move || archive)));
+    let fetch = |sum: &str| {
+        let mut script = home.program(format!("{ROOT}/scripts/fetch-program"));
+        script.env("no_proxy", "127.0.0.1");
+        run(script.args([&format!("{server}/helm.tar.gz"), sum, "linux-amd64/helm", "tools/bin"]), "")
+    };
+    assert_says(&fetch(&"0".repeat(64)).failed(1), &["helm.tar.gz", "SHA-256"]);
+    assert!(!home.path("tools").exists());
+    fetch(&sum[..64]).ok();
+    assert_eq!(run(home.program("sh").args(["-c", "tools/bin/helm"]), "").ok(), "helm runs\n");
+}
+
+#[test]
 fn init_kustomize_and_helm_install_the_same_and_uninstalling_keeps_the_api() {
     let install = |how: &dyn Fn(&Home, &Kube)| {
         let home = Home::new();

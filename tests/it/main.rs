@@ -23,3 +23,4 @@ mod resilience;
 mod transfer;
 mod updates;
 mod upgrade;
+mod vm;

@@ -6,6 +6,8 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
+use drover_api::{ClusterSpec, ProviderChoice, Role, Version};
+use drover_provider::{ClusterRef, LaunchRequest, Provider, UserData, VmState};
 use drover_provider_local::BUSYBOX;
 use serde_json::{Value, json};
 
@@ -187,6 +189,44 @@ fn nodes_have_a_way_out_only_with_egress() {
     isolated.args(places.map(|(name, path)| format!("{name}={}", path.display())));
     isolated.args(["unshare", "--net", "bash", "-ec", script, env!("CARGO_BIN_EXE_drover")]);
     assert_eq!(run(&mut isolated, "").ok(), "outside\nnone\n");
+}
+
+#[test]
+fn a_sandbox_that_does_not_stay_up_reports_why_and_comes_back_once_mended() {
+    let _turn = take_turn();
+    let home = Home::new();
+    let (local, _) = crate::providers::start_local(&home);
+    let spec = ClusterSpec::new(ProviderChoice::Local {});
+    let cluster = ClusterRef { id: "crash".into(), name: "crash".into(), account: None, spec };
+    block_on(local.ensure_infrastructure(&cluster)).unwrap();
+    let request = LaunchRequest {
+        id: "crash".into(),
+        count: 1,
+        role: Role::Worker,
+        version: Version::TESTED,
+        kubeadm_version: Version::TESTED,
+        placement: Default::default(),
+        image_id: Default::default(),
+        vm: Default::default(),
+        user_data: UserData(
+            "sed -i '1a [ -e /mended ] || { echo the disk is damaged; exit 1; }' /init; systemctl reboot".into(),
+        ),
+    };
+    let launched = until("it is launched", || block_on(local.launch(&cluster, &request)), Result::is_ok);
+    let id = launched.unwrap().remove(0).provider_id;
+    let vm = || block_on(local.list(&cluster, None)).unwrap().remove(0);
+    let console = || block_on(local.console(&cluster, &id)).unwrap();
+
+    let stopped = until("it is reported as stopped", vm, |vm| vm.state == VmState::Stopped);
+    assert_says(&stopped.state_reason.unwrap(), &["the disk is damaged"]);
+    assert_says(&console(), &["drover: failed to start", "the disk is damaged"]);
+    block_on(local.ensure_infrastructure(&cluster)).unwrap();
+
+    let upper = home.path("home/local/nodes").join(id.trim_start_matches("local://")).join("upper");
+    run(crate::vm::cached::as_root("touch").arg(upper.join("mended")), "").ok();
+    until("it runs again", vm, |vm| vm.state == VmState::Running);
+    assert_says(&console(), &["drover: failed to join, because the node was stopped during its first boot"]);
+    block_on(local.delete_infrastructure(&cluster)).unwrap();
 }
 
 #[test]

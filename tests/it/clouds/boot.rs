@@ -1,6 +1,10 @@
 //! Boots the user data that a stand-in received, in local sandboxes, through cloud-init.
 
-use std::{collections::BTreeSet, path::Path, process::Command};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use drover_api::{ClusterSpec, ProviderChoice, Role, Version};
@@ -15,15 +19,23 @@ use drover_provider_local::{
 };
 use serde_json::{Value, json};
 
-use super::stand_in::{Instance, Rig, StandIn};
-use crate::{harness::*, real_nodes::ready_nodes};
+pub use super::{
+    ec2::Ec2,
+    gce::Gce,
+    stand_in::{Instance, Rig, StandIn},
+};
+use crate::{harness::*, real_nodes::ready_nodes, vm::cached};
 
 const REGISTRY: &str = "http://10.77.0.1:5000";
 /// The first sandbox.
 const MIRROR: &str = "http://10.77.0.2";
+/// The local busybox image, under a name that a cloud VM asks the registry mirror for.
+pub const STOCK_BUSYBOX: &str = "registry.k8s.io/busybox:local";
 
-/// Plays the cloud's hypervisor.
-struct Hypervisor {
+/// Plays the cloud's hypervisor, with a network that also holds the mirror and the registry.
+pub struct Hypervisor {
+    /// That network's namespace.
+    pub namespace: PathBuf,
     local: Local,
     network: ClusterRef,
     /// The URL of an archive of cloud-init's Debian packages.
@@ -45,8 +57,17 @@ impl Drop for Hypervisor {
 }
 
 impl Hypervisor {
-    fn start(home: &Home) -> Self {
-        let (local, cache) = crate::providers::start_local(home);
+    /// All that a VM needs to reach: the internal load balancer, the registry and the mirror.
+    pub const ADDRESSES: [&str; 3] = ["10.77.0.1:6443", "10.77.0.1:5000", "10.77.0.2:80"];
+
+    /// For a Cluster's `spec.mirror`.
+    pub fn mirror() -> Value {
+        json!({"files": MIRROR, "registry": REGISTRY})
+    }
+
+    /// Also leads the cloud's load balancers here, and gives the manager the sums of the mirror's files.
+    pub fn start<C: StandIn>(rig: &mut Rig<C>) -> Self {
+        let (local, cache) = crate::providers::start_local(&rig.home);
         let network = ClusterRef {
             id: "hypervisor".into(),
             name: "vm".into(),
@@ -54,14 +75,35 @@ impl Hypervisor {
             spec: ClusterSpec::new(ProviderChoice::Local {}),
         };
         block_on(drover_provider_local::dist::ensure(&cache, Version::TESTED)).unwrap();
-        let images = Images::in_state(&Local::state_dir(&home.path("home")));
+        let state = Local::state_dir(&rig.home.path("home"));
+        let images = Images::in_state(&state);
         publish_images(&cache, &images);
-        let packages =
-            format!("{REGISTRY}/v2/packages/blobs/{}", text(&images.layer(cloud_init(&cache)).unwrap()["digest"]));
-        let hypervisor = Self { local, network, packages, booted: BTreeSet::new() };
-        block_on(hypervisor.local.ensure_infrastructure(&hypervisor.network)).unwrap();
-        hypervisor.launch("mirror", Role::Worker, include_str!("mirror.sh").into());
+        // The registry's blobs are the one way to hand files to a sandbox.
+        let share = |directory: PathBuf, name: &str| {
+            let mut archive = Layer::default();
+            archive.copy(&directory, name).unwrap();
+            format!("{REGISTRY}/v2/{name}/blobs/{}", text(&images.layer(archive).unwrap()["digest"]))
+        };
+        let packages = share(cloud_init(&cache), "packages");
+        let releases = share(cached::releases().join("site"), "site");
+        let namespace = state.join("clusters").join(&network.id).join("network");
+        let hypervisor = Self { namespace, local, network, packages, booted: BTreeSet::new() };
+        let endpoint = block_on(hypervisor.local.ensure_infrastructure(&hypervisor.network)).unwrap().endpoint.unwrap();
+        hypervisor.launch("mirror", Role::Worker, format!("releases={releases}\n{}", include_str!("mirror.sh")));
+        rig.ledger().balancer_hosts = ["10.77.0.1".into(), public_balancer(endpoint.for_clients)];
+
+        rig.home.write("node-programs.yaml", node_programs(C::NAME, &cache));
+        rig.manager = None;
+        let arguments =
+            format!("manager --kubeconfig wired --providers {} --node-programs node-programs.yaml", C::NAME);
+        rig.manager = Some(rig.home.spawn(rig.home.command(&arguments).envs([rig.cloud.endpoint()]), "manager.log"));
         hypervisor
+    }
+
+    /// A line for each of the mirror's answers.
+    fn mirror_log(&self) -> String {
+        let mirror = block_on(self.local.list(&self.network, Some("mirror"))).unwrap().remove(0);
+        block_on(self.local.console(&self.network, &mirror.provider_id)).unwrap()
     }
 
     fn launch(&self, id: &str, role: Role, script: String) {
@@ -80,7 +122,8 @@ impl Hypervisor {
         block_on(self.local.launch(&self.network, &request)).unwrap();
     }
 
-    fn boot_new(&mut self, cloud: &str, instances: Vec<Instance>) {
+    /// Boots each instance that is new in a sandbox.
+    pub fn boot_new(&mut self, cloud: &str, instances: Vec<Instance>) {
         for vm in instances {
             if !self.booted.insert(vm.name.clone()) {
                 continue;
@@ -90,11 +133,7 @@ impl Hypervisor {
                 std::io::Read::read_to_string(&mut flate2::read::GzDecoder::new(&vm.user_data[..]), &mut script);
             let script = if unpacked.is_ok() { script } else { String::from_utf8(vm.user_data.clone()).unwrap() };
             assert!(!script.contains("PRIVATE KEY"));
-            // What cloud-init learns from each cloud's metadata service.
-            let (id, host) =
-                if cloud == "aws" { (vm.name.as_str(), "ip-10-0-0-1") } else { ("1234567890", vm.name.as_str()) };
-            let meta_data =
-                json!({"instance-id": id, "local-hostname": format!("{host}.internal"), "availability-zone": vm.zone});
+            let meta_data = meta_data(cloud, &vm);
             let given = format!(
                 "packages={}\nmeta_data='{meta_data}'\nuser_data={}\n",
                 self.packages,
@@ -106,7 +145,36 @@ impl Hypervisor {
     }
 }
 
-fn cloud_init(cache: &Cache) -> Layer {
+/// What cloud-init's own data source for each cloud makes of the metadata service's answers, as NoCloud's meta-data.
+/// Both give the same `v1.instance_id`, `v1.local_hostname` and `v1.availability_zone`.
+pub fn meta_data(cloud: &str, vm: &Instance) -> Value {
+    if cloud == "aws" {
+        let hostname = "ip-10-0-0-1.eu-west-1.compute.internal";
+        json!({"instance-id": vm.name, "local-hostname": hostname, "placement": {"availability-zone": vm.zone}})
+    } else {
+        // The id is a number, and the data source has cut `projects/NUMBER/zones/` off the zone.
+        let hostname = format!("{}.{}.c.demo-project.internal", vm.name, vm.zone);
+        json!({"instance-id": "4567890123456789012", "local-hostname": hostname, "availability-zone": vm.zone})
+    }
+}
+
+/// On aws the table has Kubernetes too. On gce it does not, so that VMs fetch the published sums.
+fn node_programs(cloud: &str, cache: &Cache) -> String {
+    let runtime = std::fs::read_to_string(cached::releases().join("node-programs.yaml")).unwrap();
+    if cloud != "aws" {
+        return runtime;
+    }
+    let version = Version::TESTED.to_string();
+    let mut sums = json!({});
+    for program in ["kubeadm", "kubectl", "kubelet"] {
+        let line = run(Command::new("sha256sum").arg(cache.kubernetes_dir(&version).join(program)), "").ok();
+        sums[program] = json!({drover_embedded::fetch::architecture().unwrap(): line[..64]});
+    }
+    format!("{runtime}kubernetes: {}\n", json!({version: sums}))
+}
+
+/// A directory of cloud-init's Debian packages.
+fn cloud_init(cache: &Cache) -> PathBuf {
     let directory = cache.root.join("tests/cloud-init");
     let download = async |into: &Path| {
         let mut debootstrap = Command::new("debootstrap");
@@ -120,9 +188,7 @@ fn cloud_init(cache: &Cache) -> Layer {
         Ok(())
     };
     block_on(build_once(&directory, download)).unwrap();
-    let mut layer = Layer::default();
-    layer.copy(&directory.join("var/cache/apt/archives"), "packages").unwrap();
-    layer
+    directory.join("var/cache/apt/archives")
 }
 
 /// Serves the local images under the names that kubeadm asks a cloud VM's registry for.
@@ -137,6 +203,7 @@ fn publish_images(cache: &Cache, ours: &Images) {
     };
     let mut kubeadm = Command::new(cache.kubernetes_dir(&version).join("kubeadm"));
     let wanted = run(kubeadm.args(["config", "images", "list", "--kubernetes-version", &version]), "").ok();
+    ours.name(STOCK_BUSYBOX, &find(BUSYBOX)).unwrap();
     for name in wanted.lines().chain(["registry.k8s.io/pause:3.10"]) {
         let short = name.rsplit('/').next().unwrap();
         match short.split(':').next().unwrap() {
@@ -145,15 +212,15 @@ fn publish_images(cache: &Cache, ours: &Images) {
             "etcd" => {
                 let etcd = block_on(cache.tool(&ETCD, cache.version_of(&ETCD))).unwrap();
                 let mut layer = Layer::default();
-                ["etcd", "etcdctl"]
-                    .iter()
-                    .for_each(|program| layer.copy(&etcd.join(program), format!("usr/bin/{program}")).unwrap());
-                // It is older than its tag says, and does not know these two flags.
+                layer.copy(&etcd.join("etcd"), "usr/bin/etcd").unwrap();
+                // The tag says 3.6, and 3.5 does not know these two flags.
                 let filter = r#"for a; do shift; case $a in --feature-gates*|--watch-progress*) ;; *) set -- "$@" "$a";; esac; done"#;
                 layer
                     .program("usr/local/bin/etcd", &format!("#!/bin/sh\n{filter}\nexec /usr/bin/etcd \"$@\"\n"))
                     .unwrap();
-                ours.image(name, &[&layers(BUSYBOX)[0], &ours.layer(layer).unwrap()], &["etcd"]).unwrap();
+                let local = layers(&format!("images.invalid/k8s/etcd:{}-0", cache.version_of(&ETCD)));
+                let all = [layers(BUSYBOX), local, vec![ours.layer(layer).unwrap()]].concat();
+                ours.image(name, &Vec::from_iter(&all), &["etcd"]).unwrap();
             }
             _ => ours.name(name, &find(&format!("images.invalid/k8s/{short}"))).unwrap(),
         }
@@ -176,16 +243,15 @@ fn public_balancer(target: String) -> String {
 }
 
 pub fn the_user_data_boots_a_real_cluster<C: StandIn>() {
-    let (_turn, rig) = (crate::real_nodes::take_turn(), Rig::<C>::new());
-    let mut hypervisor = Hypervisor::start(&rig.home);
-    let endpoint = block_on(hypervisor.local.ensure_infrastructure(&hypervisor.network)).unwrap().endpoint.unwrap();
-    rig.ledger().balancer_hosts = ["10.77.0.1".into(), public_balancer(endpoint.for_clients)];
+    let _turn = crate::real_nodes::take_turn();
+    let mut rig = Rig::<C>::new();
+    let mut hypervisor = Hypervisor::start(&mut rig);
 
     let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "shop", "finalizers": ["example.com/balancer"]}, "spec": {"type": "LoadBalancer", "ports": [{"port": 80}]}});
     let csi = json!({"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "csi": {"driver": "disk.example.com", "volumeHandle": "vol-1"}});
     let volume = json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "data"}, "spec": csi});
     let addons = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "addons"}, "data": {"shop.yaml": format!("---\n{service}\n---\n{volume}\n")}});
-    let settings = json!({"mirror": {"files": MIRROR, "registry": REGISTRY}, "cloudProvider": "External", "addons": [{"configMapRef": {"name": "addons"}}]});
+    let settings = json!({"mirror": Hypervisor::mirror(), "cloudProvider": "External", "addons": [{"configMapRef": {"name": "addons"}}]});
     let control_plane = |name| machine(name, json!({"role": "ControlPlane"}));
     rig.apply(&[
         addons,
@@ -199,6 +265,10 @@ pub fn the_user_data_boots_a_real_cluster<C: StandIn>() {
         rig.list("machines").iter().map(|machine| text(&machine["status"]["phase"]).to_owned()).collect::<Vec<_>>()
     };
     until_eq("all three are Ready", phases, vec!["Ready".to_owned(); 3]);
+    let answers = hypervisor.mirror_log();
+    assert_says(&answers, &["503 Service Unavailable /github.com/", "302 Found /dl.k8s.io/", "200 Cut short"]);
+    assert!(!answers.contains("404 Not Found"), "{answers}");
+    assert_eq!(answers.contains(".sha256"), C::NAME != "aws", "{answers}");
 
     let workload = rig.home.workload("demo");
     let nodes = ready_nodes(&workload);

@@ -1,25 +1,50 @@
-# shellcheck shell=bash
-# Serves what the boot script downloads. Debian's builds of containerd, runc and the plugins stand in for the releases.
+# shellcheck shell=bash disable=SC2154 # The test sets releases.
+# Serves what the boot script downloads, as awkwardly as the real servers do. It logs each answer to its console.
 set -eu
+curl --fail --silent "$releases" | tar -x -C /srv
 arch=$(dpkg --print-architecture)
 for programs in /opt/drover/dist/v*; do
-  mkdir -p "/srv/dl.k8s.io/release/${programs##*/}/bin/linux/$arch" && cd "$_"
+  mkdir -p "/srv/site/dl.k8s.io/release/${programs##*/}/bin/linux/$arch" && cd "$_"
   for program in kubeadm kubectl kubelet; do
     ln -s "$programs/$program" .
+    # A bare sum, without a newline.
     sha256sum <"$program" | cut -c -64 | tr -d '\n' >"$program.sha256"
   done
 done
 
-mkdir -p /srv/github.com/opencontainers/runc/releases/download/v1.4.3 && cd "$_"
-cp /usr/sbin/runc "runc.$arch" && touch runc.other
-{ printf -- '-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n' && sha256sum runc.other "runc.$arch"; } >runc.sha256sum
-
-mkdir -p /srv/github.com/containernetworking/plugins/releases/download/v1.9.0 && cd "$_"
-archive=cni-plugins-linux-$arch-v1.9.0.tgz
-tar -c -C /usr/lib/cni bridge host-local loopback portmap ptp | gzip -1 >"$archive" && sha256sum "$archive" >"$archive.sha256"
-
-mkdir -p /srv/github.com/containerd/containerd/releases/download/v2.1.9 && cd "$_"
-archive=containerd-static-2.1.9-linux-$arch.tar.gz
-tar -c -C /usr bin/containerd bin/containerd-shim-runc-v2 | gzip -1 >"$archive" && sha256sum "$archive" >"$archive.sha256sum"
-
-systemd-run busybox httpd -f -h /srv
+# Answers one request, on its standard input and output.
+answer() {
+  local path line file
+  read -r _ path _
+  while read -r line && [[ $line != $'\r' ]]; do :; done
+  reply() {
+    echo "mirror: $1 $path" >>/var/log/drover-boot.log
+    printf 'HTTP/1.1 %s\r\nConnection: close\r\nContent-Length: %s\r\n%b\r\n' "$1" "$2" "${3:-}"
+  }
+  is_first_try() {
+    mkdir "/run/tried-${path//\//_}" 2>/dev/null
+  }
+  # Both hosts redirect to a store, where the file has another name, and a query string that must be kept.
+  if [[ $path =~ ^/assets/([0-9a-f]+)\?signature=a%2Fb\&expires=1$ ]]; then
+    file=/run/asset-${BASH_REMATCH[1]}
+    if is_first_try; then
+      reply '200 Cut short' "$(stat -Lc %s "$file")"
+      head -c 40 "$file"
+    else
+      reply '200 OK' "$(stat -Lc %s "$file")" 'Content-Type: application/octet-stream\r\n'
+      cat "$file"
+    fi
+  elif [[ ! -f /srv/site$path ]]; then
+    reply '404 Not Found' 9
+    printf 'Not Found'
+  elif [[ $path == /github.com/* ]] && is_first_try; then
+    reply '503 Service Unavailable' 21
+    printf '<html>Unicorn!</html>'
+  else
+    file=$(md5sum <<<"$path" | cut -c -32)
+    ln -sf "/srv/site$path" "/run/asset-$file"
+    reply '302 Found' 0 "Location: /assets/$file?signature=a%2Fb&expires=1\r\n"
+  fi
+}
+{ declare -f answer && echo answer; } >/srv/answer
+systemd-run systemd-socket-activate --listen 0.0.0.0:80 --accept --inetd bash /srv/answer

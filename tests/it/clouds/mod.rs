@@ -1,7 +1,7 @@
 //! The providers aws and gce, through the real SDKs, against stand-ins. Each story runs on both.
 
 mod account;
-mod boot;
+pub mod boot;
 mod discovery;
 mod ec2;
 mod ec2_states;
@@ -39,7 +39,7 @@ macro_rules! on_both {
 use boot::the_user_data_boots_a_real_cluster;
 use preflight::{
     a_check_finds_every_problem_at_once, a_check_that_cannot_be_made_is_an_error,
-    a_sound_cluster_passes_its_check_in_few_calls,
+    a_sound_cluster_passes_its_check_in_few_calls, create_cluster_makes_nothing_until_the_check_passes,
 };
 use quirks::{
     an_api_server_is_unserved_until_its_health_check_passes, only_a_vm_that_is_down_has_a_reason,
@@ -50,6 +50,7 @@ on_both!(
     a_sound_cluster_passes_its_check_in_few_calls,
     a_check_finds_every_problem_at_once,
     a_check_that_cannot_be_made_is_an_error,
+    create_cluster_makes_nothing_until_the_check_passes,
     there_is_no_endpoint_until_the_balancers_have_their_addresses,
     an_api_server_is_unserved_until_its_health_check_passes,
     only_a_vm_that_is_down_has_a_reason,
@@ -227,6 +228,8 @@ fn bad_input_shows_is_not_retried_in_a_loop_and_blocks_no_deletion<C: StandIn>()
 
     rig.ledger().faults = Faults { no_quota: true, ..Faults::default() };
     rig.add_existing_cluster();
+    // Machines that came with their Cluster would fail its preflight check instead.
+    until_eq("the cluster is provisioned", || rig.get("clusters/demo")["status"]["provisioned"].take(), json!(true));
     let noise =
         |seed| (0..3_000).map(|index| drover_api::names::digest(&[seed, &index.to_string()], 32)).collect::<String>();
     let files = ["a", "b", "c"].map(|name| json!({"path": format!("/{name}{name}"), "content": noise(name)}));

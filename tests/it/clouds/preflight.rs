@@ -102,6 +102,37 @@ pub fn a_check_that_cannot_be_made_is_an_error<C: StandIn>() {
     assert_eq!(account.check(&usual()).unwrap_err().code, ErrorCode::Throttled);
 }
 
+/// The embedded manager signs in with what the command's environment has.
+pub fn create_cluster_makes_nothing_until_the_check_passes<C: StandIn>() {
+    let home = Home::new();
+    let cloud = C::start(&home, Tripwire::default());
+    home.write("key.json", text(&Gce::credentials(0)["key.json"]));
+    let (place, permission) = match C::NAME {
+        "aws" => ("--region eu-west-1", "ec2:CreateSecurityGroup"),
+        _ => ("--project demo-project --region europe-west1", "compute.firewalls.create"),
+    };
+    let create = |vm_type: &str| {
+        let mut command =
+            home.command(&format!("create cluster demo --provider {} {place} --vm-type {vm_type} --yes", C::NAME));
+        command.envs([cloud.endpoint(), ("AWS_ACCESS_KEY_ID", "key0"), ("AWS_SECRET_ACCESS_KEY", "secret")]);
+        command.env("GOOGLE_APPLICATION_CREDENTIALS", home.path("key.json"));
+        command
+    };
+
+    cloud.ledger().lock().faults.denied = vec![permission];
+    let refusal = run(&mut create("m0-huge"), "").failed(1);
+    assert_says(&refusal, &[permission, "demo-control-plane: vm.types", "demo-workers: vm.types", "m0-huge"]);
+    assert_eq!(cloud.resources(), Vec::<String>::new());
+    for kind in ["clusters", "machinedeployments", "machines"] {
+        until_eq(&format!("no {kind} are left"), || home.kube().list(kind).len(), 0);
+    }
+
+    cloud.ledger().lock().faults.denied.clear();
+    let _waiting = home.spawn(&mut create(C::TYPES[0]), "create.log");
+    let types = || cloud.ledger().lock().instances.values().map(|vm| vm.vm_type.clone()).collect::<Vec<_>>();
+    until_eq("the control plane's VM has the type", types, vec![C::TYPES[0].to_owned()]);
+}
+
 #[test]
 fn ec2_names_missing_permissions_and_accepts_a_narrow_policy() {
     let account = Account::<Ec2>::new();

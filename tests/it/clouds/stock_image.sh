@@ -3,12 +3,13 @@
 set -eu
 systemctl stop containerd
 umount /opt/drover/dist
-rm -r /usr/bin/containerd* /usr/sbin/runc /usr/lib/cni /etc/containerd /etc/systemd/system/containerd.service /etc/drover/vm.env
+rm -r /usr/bin/containerd* /usr/sbin/runc /usr/lib/cni /etc/containerd /etc/systemd/system/containerd.service /etc/drover/vm.env \
+  /etc/drover/patches/etcd+strategic.yaml /usr/bin/ctr /usr/sbin/conntrack
 # What a sandbox needs, and a VM does not.
 mkdir /etc/systemd/system/containerd.service.d
 cat >/etc/systemd/system/containerd.service.d/sandbox.conf <<'END'
 [Service]
-ExecStartPre=/bin/sh -c 'echo "restrict_oom_score_adj = true" >>/etc/containerd/config.toml'
+ExecStartPre=/bin/sh -c 'grep -q restrict_oom /etc/containerd/config.toml || echo "restrict_oom_score_adj = true" >>/etc/containerd/config.toml'
 END
 echo 'evictionHard: {nodefs.available: "0%", imagefs.available: "0%"}' >/etc/drover/patches/kubeletconfiguration+merge.yaml
 
