@@ -24,7 +24,7 @@ spec:
   template:
     spec:
       role: ControlPlane
-      version: v1.34.3
+      version: v1.36.4
 ---
 apiVersion: cluster.drover.dev/v1alpha1
 kind: MachineDeployment
@@ -37,7 +37,7 @@ spec:
   rollout: {maxSurge: 25%, canary: 5m, onFailure: Rollback}
   template:
     spec:
-      version: v1.34.3
+      version: v1.36.4
       vm:
         types: [m7i.large, m6i.large]
         image: {name: "debian-12-amd64-*", owner: "136693071363"}

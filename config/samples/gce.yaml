@@ -21,7 +21,7 @@ spec:
   template:
     spec:
       role: ControlPlane
-      version: v1.34.3
+      version: v1.36.4
 ---
 apiVersion: cluster.drover.dev/v1alpha1
 kind: MachineDeployment
@@ -32,7 +32,7 @@ spec:
   replicas: 2
   template:
     spec:
-      version: v1.34.3
+      version: v1.36.4
       vm:
         types: [n1-standard-8]
         diskGiB: 100
