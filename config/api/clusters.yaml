@@ -219,7 +219,7 @@ spec:
                 description: The networks inside the cluster.
                 properties:
                   podCIDR:
-                    description: "The IPv4 range of pods, /24 or larger. Default: 10.244.0.0/16. It cannot change."
+                    description: "The IPv4 range of pods. Each Node takes a /24 of it. Default: 10.244.0.0/16, which holds 256 Nodes. It cannot change."
                     maxLength: 18
                     type: string
                     x-kubernetes-validations:
