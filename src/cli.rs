@@ -160,6 +160,9 @@ pub struct CreateOptions {
     /// Do not ask before a cloud cluster's state is put on this host
     #[arg(long, short)]
     pub yes: bool,
+    /// Do not check the host or the cloud account first
+    #[arg(long)]
+    pub skip_preflight: bool,
     /// How long to wait for the Nodes
     #[arg(long, default_value = "30m")]
     pub timeout: Span,

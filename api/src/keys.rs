@@ -16,6 +16,8 @@ pub const MADE_FOR_LABEL: &str = "cluster.drover.dev/made-for";
 pub const DELETE_MACHINE: &str = "cluster.drover.dev/delete-machine";
 /// Stops all action on an object.
 pub const PAUSED: &str = "cluster.drover.dev/paused";
+/// On a new Cluster: its preflight checks only that the credentials work.
+pub const SKIP_PREFLIGHT: &str = "cluster.drover.dev/skip-preflight";
 /// The value of `PAUSED` on a Cluster that another management cluster has taken over.
 pub const MOVED: &str = "moved";
 /// What drover knows of an object and could not observe again.

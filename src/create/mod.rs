@@ -31,6 +31,11 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
             files.files.iter().chain(&files.cluster).chain(&files.machines).cloned(),
         ))?)?,
     };
+    if options.skip_preflight {
+        for cluster in blueprint.objects.iter_mut().filter(|object| object["kind"] == "Cluster") {
+            cluster["metadata"]["annotations"][keys::SKIP_PREFLIGHT] = json!("true");
+        }
+    }
     let target = &Target { namespace: blueprint.namespace(target.namespace.as_deref())?, ..target.clone() };
     if options.dry_run {
         for object in blueprint.objects.iter_mut().filter(|object| manifest::is_drovers(object)) {
@@ -60,7 +65,7 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
         blueprint.put_cluster_last();
     }
     if provider == (ProviderChoice::Local {}) {
-        prepare_local(&blueprint).await?;
+        prepare_local(&blueprint, options.skip_preflight).await?;
     }
     local_host::set_egress(&options.egress)?;
     let keeps_cloud_state_here = provider.is_cloud() && elsewhere.is_none();
@@ -99,7 +104,10 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
     if let Ok(Outcome::Stalled(why)) = &outcome
         && wait::withdraw_if_refused(&management, &name, &submitted).await?
     {
-        bail!("{why}\nNothing was made in the cloud. Mend that, and run this command again.");
+        bail!(
+            "{why}\nNothing was made in the cloud. Mend that, and run this command again. If the check is wrong, add \
+             --skip-preflight."
+        );
     }
     if keeps_cloud_state_here {
         eprintln!(
@@ -150,8 +158,10 @@ async fn other_management_cluster(target: &Target) -> Result<Option<Management>>
     }
 }
 
-async fn prepare_local(blueprint: &Blueprint) -> Result<()> {
-    local_host::check(local_host::new_nodes(&blueprint.cluster.name_any(), blueprint.machines())?).await?;
+async fn prepare_local(blueprint: &Blueprint, skip_preflight: bool) -> Result<()> {
+    if !skip_preflight {
+        local_host::check(local_host::new_nodes(&blueprint.cluster.name_any(), blueprint.machines())?).await?;
+    }
     let cache = Cache::open()?;
     let versions: std::collections::BTreeSet<_> = blueprint.machines().map(|(_, config)| config.version).collect();
     for version in &versions {

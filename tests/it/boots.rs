@@ -53,7 +53,7 @@ fn the_chart_gives_the_manager_a_table_of_programs() {
     let values = "--set namespaced=true --set-file nodePrograms=programs.yaml";
     crate::install::helm(&world.home, &world, &format!("install drover {chart} {values}"));
 
-    let pod = &world.get("deployments/drover-manager")["spec"]["template"]["spec"];
+    let pod = &world.get("/apis/apps/v1/namespaces/default/deployments/drover-manager")["spec"]["template"]["spec"];
     let (container, volume) = (&pod["containers"][0], &pod["volumes"][0]);
     let table = world.get(&format!("configmaps/{}", text(&volume["configMap"]["name"])));
     assert_eq!(table["data"], json!({"node-programs.yaml": PROGRAMS}));

@@ -140,7 +140,8 @@ fn init_installs_the_api_and_can_be_repeated() {
 #[test]
 fn the_samples_and_what_dry_run_prints_are_accepted() {
     let world = World::without_manager();
-    let printed = world.home.drover("create cluster demo --dry-run").ok();
+    let printed = world.home.drover("create cluster demo --dry-run --skip-preflight").ok();
+    assert_eq!(printed.matches("cluster.drover.dev/skip-preflight").count(), 1, "{printed}");
     run(&mut world.command("apply --dry-run=server -f -"), &printed).ok();
     assert_eq!(run(&mut world.home.command("create cluster --dry-run -f -"), &printed).ok(), printed);
 

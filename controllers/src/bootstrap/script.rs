@@ -95,7 +95,7 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
     }
     script.raw(&boot.made.boot.identity);
     if boot.made.boot.installs_runtime {
-        script.install_runtime(&boot.made.boot.task_image, &boot.cluster.mirror)?;
+        script.install_runtime(&boot.made.boot.pause_image(config.version), &boot.cluster.mirror)?;
     }
     script.upgrade_containerd(config.version)?;
     script.install(KubernetesProgram::Kubelet, config.version)?;

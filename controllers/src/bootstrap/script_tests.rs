@@ -42,7 +42,7 @@ fn boot_of(role: Role, version: Version) -> (String, Vec<Value>) {
     let cluster: ClusterSpec = serde_json::from_value(json!({"provider": {"local": {}}})).unwrap();
     let endpoint = Endpoint { for_nodes: "api.invalid:6443".into(), for_clients: "api.invalid:6443".into() };
     let server = Server { url: "https://api.invalid:6443".into(), authority: None };
-    let profile = BootProfile { installs_runtime: true, ..BootProfile::default() };
+    let profile = BootProfile { installs_runtime: true, pause_repository: "pause".into(), ..BootProfile::default() };
     let boot = Boot {
         cluster: &cluster,
         config: &MachineConfig::new(role, version),
@@ -132,20 +132,21 @@ fn an_update_takes_removed_flags_out_of_those_that_kubeadm_wrote() {
 /// The expected values are those of each release's kubeadm and kubelet, and are not read from drover's table.
 #[test]
 fn each_release_gets_the_configuration_and_the_flags_that_it_takes() {
-    for (minor, containerd, ignores_conntrack, drops_pause_flag, drops_cadvisor_flags) in [
-        (31, "1.6", true, false, false),
-        (32, "1.6", false, false, false),
-        (33, "1.6", false, false, false),
-        (34, "1.6", false, false, false),
-        (35, "1.6", false, true, false),
-        (36, "2.2", false, true, false),
-        (37, "2.2", false, true, true),
-        (38, "2.2", false, true, true),
+    for (minor, pause, containerd, ignores_conntrack, drops_pause_flag, drops_cadvisor_flags) in [
+        (31, "3.10", "1.6", true, false, false),
+        (32, "3.10", "1.6", false, false, false),
+        (33, "3.10", "1.6", false, false, false),
+        (34, "3.10.1", "1.6", false, false, false),
+        (35, "3.10.1", "1.6", false, true, false),
+        (36, "3.10.2", "2.2", false, true, false),
+        (37, "3.10.2", "2.2", false, true, true),
+        (38, "3.10.2", "2.2", false, true, true),
     ] {
         let version = Version::new(minor, 1);
         for role in [Role::ControlPlane, Role::Worker] {
             let (script, documents) = boot_of(role, version);
             assert!(call_of("upgrade_containerd", &script).ends_with(&format!(" {containerd} {version}")));
+            assert!(call_of("install_containerd", &script).contains(&format!(" pause:{pause} ")));
             assert_eq!(documents[0]["apiVersion"], "kubeadm.k8s.io/v1beta4");
             let registration = &documents[0]["nodeRegistration"];
             assert_eq!(registration["ignorePreflightErrors"] == json!(["FileExisting-conntrack"]), ignores_conntrack);

@@ -65,7 +65,8 @@ impl Executor<'_> {
     pub async fn preflight(&self) -> Result<()> {
         let Cloud { provider, cluster } = Cloud::of(self.cx, self.cluster, self.site).await?;
         cloud("list", provider.list(&cluster, None)).await?;
-        if let Some(checks) = provider.preflight() {
+        let is_skipped = keys::annotation(&self.cluster.metadata, keys::SKIP_PREFLIGHT).is_some();
+        if let Some(checks) = provider.preflight().filter(|_| !is_skipped) {
             super::preflight::check(self.cx, self.cluster, checks).await?;
         }
         self.record(&ClusterRecord { begun: true, ..self.cluster.record() }).await

@@ -91,8 +91,9 @@ pub async fn apply(
         &cx.programs,
     )?;
     let annotations = json!({keys::TASK_VERSION: update.to.version});
-    let task =
-        Task { name: task_name(machine, update), node, image: &infrastructure.boot.task_image, script, annotations };
+    // A task runs the Node's own programs, so any image will do.
+    let image = &infrastructure.boot.pause_image(from.version);
+    let task = Task { name: task_name(machine, update), node, image, script, annotations };
     if let Some(progress) = task::progress(&workload.client, &task.name).await? {
         return Ok(Finding::Task(progress));
     }

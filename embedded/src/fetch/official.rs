@@ -42,8 +42,13 @@ impl Official {
         Ok(self.find(&format!("dl.k8s.io/release/{version}/bin/linux/amd64/kubelet.sha256")).await?.is_some())
     }
 
+    /// The newest patch of this minor version, or of the one before if this one is not out yet.
     pub(super) async fn newest_release(&self, minor: u16) -> Result<String> {
-        let marker = self.get(&format!("dl.k8s.io/release/stable-1.{minor}.txt")).await?;
+        let marker_of = |minor: u16| format!("dl.k8s.io/release/stable-1.{minor}.txt");
+        let marker = match self.find(&marker_of(minor)).await? {
+            Some(marker) => marker,
+            None => self.get(&marker_of(minor.saturating_sub(1))).await?,
+        };
         Ok(String::from_utf8_lossy(&marker).trim().into())
     }
 
@@ -228,7 +233,9 @@ mod tests {
     async fn a_server_that_fails_is_not_taken_to_lack_the_release() {
         let root = tempfile::tempdir().unwrap();
         let cache = cache(root.path()).await;
-        assert_eq!(cache.releases(0).await.unwrap(), ["v1.0.1"]);
+        for minor in [0, 1] {
+            assert_eq!(cache.releases(minor).await.unwrap(), ["v1.0.1"]);
+        }
         assert!(!cache.has_release("v1.0.9").await.unwrap());
         assert!(format!("{:#}", cache.has_release("v1.0.5").await.unwrap_err()).contains("503"));
         assert!(format!("{:#}", cache.kubernetes("v1.0.9").await.unwrap_err()).contains("has been released"));

@@ -8,8 +8,10 @@ use drover_provider::{Architecture, Error, ImageNeeds, Offer, Result, Size};
 
 use crate::{Scope, error::tolerating, tagging::filter};
 
-/// Both have 2 CPUs and 8 GiB. An account on the free plan may launch only the first, which some regions lack.
-const DEFAULT_TYPES: [&str; 2] = ["m7i-flex.large", "m6i.large"];
+/// An account on the free plan may launch this type, but some zones lack it.
+const FREE_PLAN_TYPE: &str = "m7i-flex.large";
+/// It has the same 2 CPUs and 8 GiB.
+const WIDESPREAD_TYPE: &str = "m6i.large";
 
 /// What a launch must know about an image.
 #[derive(Clone)]
@@ -19,18 +21,23 @@ pub struct Ami {
 }
 
 impl Scope<'_> {
-    /// The first of these types that the region has.
-    async fn first_type<'a>(&self, names: &[&'a str]) -> Result<(&'a str, InstanceTypeInfo)> {
-        for &name in names {
-            let describe = self.account.ec2.describe_instance_types().instance_types(InstanceType::from(name));
-            let answer = async { tolerating(&["InvalidInstanceType"], describe.send().await) };
-            let found = self.account.reads.call(answer).await?;
-            if let Some(info) = found.and_then(|found| found.instance_types?.pop()) {
-                return Ok((name, info));
-            }
-        }
-        let (region, names) = (&self.settings.region, names.join(" or "));
-        Err(Error::invalid(format!("vm.types: {region} has no type {names}; name one that it has")))
+    /// The free plan's type, unless that could leave a pool in some zone without one.
+    async fn default_type(&self) -> Result<&'static str> {
+        let Some(offerings) = self.offerings(&[FREE_PLAN_TYPE, WIDESPREAD_TYPE]).await? else {
+            return Ok(WIDESPREAD_TYPE);
+        };
+        let is_everywhere =
+            offerings.iter().all(|(_, zone)| offerings.contains(&(FREE_PLAN_TYPE.into(), zone.clone())));
+        Ok(if is_everywhere { FREE_PLAN_TYPE } else { WIDESPREAD_TYPE })
+    }
+
+    async fn describe_type(&self, name: &str) -> Result<InstanceTypeInfo> {
+        let describe = self.account.ec2.describe_instance_types().instance_types(InstanceType::from(name));
+        let answer = async { tolerating(&["InvalidInstanceType"], describe.send().await) };
+        let found = self.account.reads.call(answer).await?;
+        found.and_then(|found| found.instance_types?.pop()).ok_or_else(|| {
+            Error::invalid(format!("vm.types: {} has no type {name}; name one that it has", self.settings.region))
+        })
     }
 
     /// Each of these types with each zone that offers it. `None` if the credentials may not ask.
@@ -54,10 +61,11 @@ impl Scope<'_> {
     }
 
     pub async fn offer(&self, vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer> {
-        let (vm_type, info) = match vm_type {
-            Some(named) => self.first_type(&[named]).await?,
-            None => self.first_type(&DEFAULT_TYPES).await?,
+        let vm_type = match vm_type {
+            Some(named) => named,
+            None => self.default_type().await?,
         };
+        let info = self.describe_type(vm_type).await?;
         let is_arm = info
             .processor_info()
             .is_some_and(|processor| processor.supported_architectures().contains(&ArchitectureType::Arm64));

@@ -54,11 +54,14 @@ impl Scope<'_> {
     /// Asks EC2 whether it would take this launch. drover's own security groups do not exist yet, and are left out.
     pub async fn dry_run(&self, request: &LaunchRequest, network: &Network) -> Result<()> {
         let run = self.run_instances(request, network, &Groups::new()).await?;
+        // With no group named, EC2 checks the VPC's default one, which a real launch never uses.
+        // A policy may leave that out, and only the owner of a shared VPC may use it.
+        let blames_default_group = |error: &Error| {
+            let words = [":security-group/", "default security group"];
+            self.settings.security_groups.is_empty() && words.iter().any(|words| error.message.contains(words))
+        };
         match self.send(run.dry_run(true), "DryRunOperation").await {
-            // With no group named, EC2 checks the VPC's default one, which a real launch never uses.
-            Err(error) if self.settings.security_groups.is_empty() && error.message.contains(":security-group/") => {
-                Ok(())
-            }
+            Err(error) if blames_default_group(&error) => Ok(()),
             answer => answer.map(drop),
         }
     }

@@ -98,16 +98,17 @@ impl Check<'_> {
         }
         let Some(network) = network else { return Ok(()) };
         let control_plane = planned.iter().filter(|pool| pool.role == Role::ControlPlane);
-        let mut zones: Vec<_> = control_plane.flat_map(|pool| pool.zones_or(&network.zones)).collect();
-        if zones.is_empty() {
-            // The control plane may be applied after its Cluster.
-            zones.extend(&network.zones);
-        }
-        zones.retain(|zone| network.subnets.contains_key(*zone));
+        let mut named: Vec<_> = control_plane.flat_map(|pool| &pool.zones).collect();
+        named.retain(|zone| network.subnets.contains_key(*zone));
         for &access in needed {
             let subnets = self.scope.balancer_subnets(access, network).await;
             let Some(subnets) = self.findings.note(&self.title, subnets)? else { continue };
-            self.findings.add(&self.title, zones.iter().filter_map(|zone| check_covers(access, &subnets, zone).err()));
+            let uncovered = |zone: &String| check_covers(access, &subnets, zone).err();
+            self.findings.add(&self.title, named.iter().copied().filter_map(uncovered));
+            // A launch that names no zone moves on until it finds one that is covered.
+            if named.is_empty() && network.zones.iter().all(|zone| uncovered(zone).is_some()) {
+                self.findings.add(&self.title, network.zones.iter().filter_map(uncovered));
+            }
             self.findings.add(&self.title, subnets.iter().filter_map(too_full_for_a_balancer));
         }
         Ok(())

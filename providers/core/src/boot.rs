@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use drover_api::Version;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -16,9 +17,16 @@ pub struct BootProfile {
     pub kubeadm: BTreeMap<String, Value>,
     /// Manifests to apply once `kubeadm init` has run.
     pub manifests: Vec<String>,
-    /// An image that Nodes have or can pull. Tasks on a Node run the Node's own programs in it, so any will do.
-    pub task_image: String,
+    /// The name of the pause image, without its tag.
+    pub pause_repository: String,
     /// Reading a console uses up no rate limit, so it can be done often.
     #[serde(default)]
     pub console_is_free: bool,
+}
+
+impl BootProfile {
+    /// The one that this version's kubeadm lists, and that a mirror therefore has.
+    pub fn pause_image(&self, version: Version) -> String {
+        format!("{}:{}", self.pause_repository, version.release().pause)
+    }
 }

@@ -11,7 +11,7 @@ pub fn boot_profile(spec: &ClusterSpec, identity: String) -> BootProfile {
         identity,
         installs_runtime: true,
         manifests: (spec.network.pod_network == PodNetwork::Flannel).then(flannel).into_iter().collect(),
-        task_image: "registry.k8s.io/pause:3.10".into(),
+        pause_repository: "registry.k8s.io/pause".into(),
         ..BootProfile::default()
     }
 }

@@ -66,7 +66,7 @@ pub fn boot(network: &Network, cache: &Cache) -> BootProfile {
         kubeadm: kubeadm.map(|(kind, fields)| (kind.to_owned(), fields)).into(),
         installs_runtime: false,
         manifests: vec![dns],
-        task_image: format!("{REPOSITORY}/pause:3.10"),
+        pause_repository: format!("{REPOSITORY}/pause"),
         console_is_free: true,
     }
 }

@@ -262,7 +262,8 @@ impl Provider for Cloud {
     }
 
     async fn ensure_infrastructure(&self, _: &ClusterRef) -> Result<Infrastructure> {
-        let boot = drover_provider::BootProfile { task_image: "images.invalid/pause:sim".into(), ..Default::default() };
+        let boot =
+            drover_provider::BootProfile { pause_repository: "images.invalid/pause".into(), ..Default::default() };
         self.call("ensure", |_| Ok(Infrastructure { boot, ..Infrastructure::default() }))
     }
 

@@ -19,7 +19,7 @@ use drover_provider_local::{
 };
 use serde_json::{Value, json};
 
-pub use super::{
+use super::{
     ec2::Ec2,
     gce::Gce,
     stand_in::{Instance, Rig, StandIn},
@@ -204,7 +204,7 @@ fn publish_images(cache: &Cache, ours: &Images) {
     let mut kubeadm = Command::new(cache.kubernetes_dir(&version).join("kubeadm"));
     let wanted = run(kubeadm.args(["config", "images", "list", "--kubernetes-version", &version]), "").ok();
     ours.name(STOCK_BUSYBOX, &find(BUSYBOX)).unwrap();
-    for name in wanted.lines().chain(["registry.k8s.io/pause:3.10"]) {
+    for name in wanted.lines() {
         let short = name.rsplit('/').next().unwrap();
         match short.split(':').next().unwrap() {
             // With a cloud VM's settings, kube-proxy would resize the host's conntrack table.
@@ -242,7 +242,18 @@ fn public_balancer(target: String) -> String {
     host
 }
 
-pub fn the_user_data_boots_a_real_cluster<C: StandIn>() {
+#[test]
+#[ignore = "slow; make test-long"]
+fn ec2_user_data_boots_a_real_cluster() {
+    the_user_data_boots_a_real_cluster::<Ec2>();
+}
+
+#[test]
+fn gce_user_data_boots_a_real_cluster() {
+    the_user_data_boots_a_real_cluster::<Gce>();
+}
+
+fn the_user_data_boots_a_real_cluster<C: StandIn>() {
     let _turn = crate::real_nodes::take_turn();
     let mut rig = Rig::<C>::new();
     let mut hypervisor = Hypervisor::start(&mut rig);

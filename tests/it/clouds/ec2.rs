@@ -124,6 +124,12 @@ fn validate_launch(ledger: &Ledger, form: &Form) -> Result<(), Refusal> {
     // A policy can be limited to some types and groups. A launch that names no group gets the VPC's default one.
     let mut resources = vec![form["InstanceType"].as_str()];
     if values(form, "NetworkInterface.1.SecurityGroupId.").next().is_none() {
+        if ledger.faults.shared_vpc {
+            // The text is from users' reports, which do not give the code.
+            let message = "You do not have access to a default security group in VPC vpc-1. Specify a security group, \
+                and try again.";
+            return Err((400, "InvalidParameterValue", message.into()));
+        }
         resources.push("security-group/default");
     }
     match resources.into_iter().find(|resource| ledger.faults.denied.contains(resource)) {

@@ -1,7 +1,7 @@
 //! The providers aws and gce, through the real SDKs, against stand-ins. Each story runs on both.
 
 mod account;
-pub mod boot;
+mod boot;
 mod discovery;
 mod ec2;
 mod ec2_states;
@@ -11,6 +11,7 @@ mod policy;
 mod preflight;
 mod quirks;
 mod stand_in;
+mod vm;
 
 use std::{
     collections::BTreeSet,
@@ -36,7 +37,6 @@ macro_rules! on_both {
     };
 }
 
-use boot::the_user_data_boots_a_real_cluster;
 use preflight::{
     a_check_finds_every_problem_at_once, a_check_that_cannot_be_made_is_an_error,
     a_sound_cluster_passes_its_check_in_few_calls, create_cluster_makes_nothing_until_the_check_passes,
@@ -59,8 +59,7 @@ on_both!(
     a_control_plane_gets_balancers_and_a_firewall_that_follows_the_spec,
     a_thousand_machines_take_few_calls,
     a_kill_at_any_step_of_a_launch_leaves_one_vm_a_machine,
-    bad_input_shows_is_not_retried_in_a_loop_and_blocks_no_deletion,
-    the_user_data_boots_a_real_cluster
+    bad_input_shows_is_not_retried_in_a_loop_and_blocks_no_deletion
 );
 
 fn vm(vm: Value) -> Value {

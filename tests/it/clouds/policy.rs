@@ -40,6 +40,7 @@ pub fn implied_on_aws(action: &str) -> &'static [&'static str] {
             "ec2:DescribeSecurityGroups",
             "ec2:DescribeSubnets",
             "ec2:DescribeVpcs",
+            "ec2:GetSecurityGroupsForVpc",
             "elasticloadbalancing:AddTags",
             "iam:CreateServiceLinkedRole",
         ],

@@ -160,6 +160,9 @@ fn ec2_names_missing_permissions_and_accepts_a_narrow_policy() {
         Ec2::TYPES[0],
     ];
     account.finds(&[pool("control-plane", &[], json!({"types": Ec2::TYPES[..2]}))], &[]);
+
+    account.ledger().faults = Faults { shared_vpc: true, ..Faults::default() };
+    account.finds(&usual(), &[]);
 }
 
 #[test]
@@ -171,9 +174,14 @@ fn ec2_checks_subnets_groups_and_what_only_a_dry_run_shows() {
 
     let subnets = Ec2::ZONES.map(|zone| account.cloud.default_subnet(zone));
     account.cluster.spec = with(json!({"loadBalancerSubnets": subnets[..2], "securityGroups": ["sg-0"]}));
-    account.finds(&usual(), &[&["securityGroups", "sg-0"], &["loadBalancerSubnets: none is in eu-west-1c"]]);
+    let everywhere = [pool("control-plane", &Ec2::ZONES, json!({}))];
+    account.finds(&everywhere, &[&["securityGroups", "sg-0"], &["loadBalancerSubnets: none is in eu-west-1c"]]);
     account.cluster.spec = with(json!({"loadBalancerSubnets": subnets[..2]}));
     account.finds(&[pool("control-plane", &Ec2::ZONES[..2], json!({})), pool("workers", &[], json!({}))], &[]);
+    // A control plane that names no zone needs only one.
+    account.finds(&usual(), &[]);
+    account.cluster.spec = with(json!({"subnets": subnets[..1], "loadBalancerSubnets": subnets[1..]}));
+    account.finds(&usual(), &[&["loadBalancerSubnets: none is in eu-west-1a"]]);
     account.cluster.spec = with(json!({"loadBalancerSubnets": ["subnet-0"]}));
     account.finds(&usual(), &[&["loadBalancerSubnets", "no subnet subnet-0"]]);
     account.cluster.spec = with(json!({"subnets": ["subnet-0", "subnet-1"]}));

@@ -95,7 +95,7 @@ fn ec2_registers_the_running_vms_while_another_is_pending() {
 }
 
 #[test]
-fn ec2s_default_type_suits_the_free_plan_and_every_region() {
+fn ec2s_default_type_suits_the_free_plan_and_every_zone() {
     let account = Account::<Ec2>::new();
     let launch = |vm| account.launch(Role::Worker, Ec2::ZONES[0], vm);
     account.ledger().faults.free_plan = true;
@@ -107,7 +107,10 @@ fn ec2s_default_type_suits_the_free_plan_and_every_region() {
     );
 
     account.ledger().faults.free_plan = false;
-    account.ledger().faults.not_offered = Ec2::ZONES.map(|zone| ("m7i-flex.large", zone)).into();
+    account.ledger().faults.not_offered = vec![("m7i-flex.large", Ec2::ZONES[0])];
+    assert_eq!(launch(json!({})).unwrap().vm_type, "m6i.large");
+    account.ledger().faults.not_offered.clear();
+    account.ledger().faults.denied = vec!["ec2:DescribeInstanceTypeOfferings"];
     assert_eq!(launch(json!({})).unwrap().vm_type, "m6i.large");
 }
 

@@ -52,6 +52,8 @@ pub struct Faults {
     pub free_addresses: Option<u32>,
     /// EC2: the account may launch only the types of the free plan.
     pub free_plan: bool,
+    /// EC2: the VPC is another account's.
+    pub shared_vpc: bool,
     /// EC2: load balancers end up in the state `failed`.
     pub balancers_fail: bool,
     /// GCE: a lack of capacity is the answer to the call, and not the result of its operation.

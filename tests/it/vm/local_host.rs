@@ -131,7 +131,11 @@ fn the_demo_runs_for_an_ordinary_user_and_the_host_powers_off_promptly() {
 
     boot(&mut guest);
     step(&guest, "start after the host's reboot", "drover start");
-    step(&guest, "the sandboxes run", "until systemctl list-units 'drover-*' | grep '^5 loaded units'; do sleep 1; done");
+    step(
+        &guest,
+        "the sandboxes run",
+        "until systemctl list-units 'drover-*' | grep '^5 loaded units'; do sleep 1; done",
+    );
     step(&guest, "delete", "drover delete cluster demo --yes; drover stop");
     assert_eq!(guest.run(LEFTOVERS).ok(), untouched);
     assert_eq!(guest.run("sudo find .drover/local/{nodes,clusters,runc} -mindepth 1").ok(), "");

@@ -1,7 +1,5 @@
-//! Debian's own kernel, systemd and cloud-init, under QEMU. `make test-vm` runs all of these, and `make test` one.
+//! Debian's own kernel, systemd and cloud-init, under QEMU. `clouds::vm` boots the clouds' user data in such a guest.
 
 pub mod cached;
-#[cfg(all(feature = "aws", feature = "gce"))]
-mod cloud_worker;
-mod guest;
+pub mod guest;
 mod local_host;

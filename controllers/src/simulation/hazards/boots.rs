@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use drover_api::Version;
+use drover_api::{Phase, Version, keys};
 use serde_json::json;
 
 use super::assert_says;
@@ -70,6 +70,15 @@ fn nothing_is_made_for_a_cluster_that_fails_its_checks_until_it_is_mended() {
     world.edit(DEPLOYMENTS, "workers", template(image("mended")));
     assert!(world.run_until(Duration::from_secs(5), |world| world.calls("ensure") > 0), "the cure goes unnoticed");
     world.settle();
+}
+
+#[test]
+fn a_check_that_the_user_overrules_holds_nothing_up() {
+    let mut world = World::declare(0, 1, 1, template(image(MISSING)));
+    world.run_for(minutes(5));
+    let skip = json!({"metadata": {"annotations": {keys::SKIP_PREFLIGHT: "true"}}});
+    world.management.patch("clusters", "demo", &skip).unwrap();
+    world.until(|world| world.phases("cp") == [Phase::Ready]);
 }
 
 #[test]

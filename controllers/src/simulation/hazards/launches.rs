@@ -240,8 +240,8 @@ fn a_launch_that_is_stored_after_its_machine_has_a_vm_launches_nothing() {
 #[test]
 fn replacements_that_all_fail_stop_at_a_cap_that_outlasts_restarts() {
     for (broken, most, cause) in [(MISSING, 1, "no such image"), (BAD, 5, "Joining")] {
-        let mut world = World::settled(1, 0, merged(template(image(broken)), json!({"repair": {"joinTimeout": "2m"}})));
-        world.scale("workers", 1);
+        let mut world = World::settled(1, 0, json!({"repair": {"joinTimeout": "2m"}}));
+        world.edit(DEPLOYMENTS, "workers", merged(template(image(broken)), json!({"replicas": 1})));
         for _ in 0..6 {
             world.run_for(minutes(20));
             world.crash();

@@ -4,11 +4,16 @@
 
 use serde_json::{Value, json};
 
-use super::guest::{Guest, SMALL};
+use super::{
+    boot::{Hypervisor, STOCK_BUSYBOX, meta_data},
+    ec2::Ec2,
+    gce::Gce,
+    stand_in::{Instance, Rig, StandIn},
+};
 use crate::{
-    clouds::boot::{Ec2, Gce, Hypervisor, Instance, Rig, STOCK_BUSYBOX, StandIn, meta_data},
     harness::*,
     real_nodes::{pod, take_turn},
+    vm::guest::{Guest, SMALL},
 };
 
 /// Stands in for the pod network, whose images the registry lacks. It uses the plugins that the boot script installs.
