@@ -1,7 +1,5 @@
 //! End to end: the real binaries and kubectl, against a real API server.
 
-#![expect(clippy::unwrap_used, reason = "a test's helpers fail it by panicking")]
-
 mod admission;
 mod boots;
 mod chaos;
