@@ -6,6 +6,7 @@ dist=/opt/drover/dist
 
 # The manager looks for "drover: failed" on the console, so that is printed last, and only if the script ends in failure.
 set -E
+failed_in=
 trap 'failed_in=${FUNCNAME[0]:-}' ERR
 trap 'status=$?; ((status == 0)) || echo "drover: failed in ${failed_in:-the boot script} with status $status" >&2' EXIT
 
