@@ -395,7 +395,7 @@ pub struct ManagerOptions {
     #[arg(long, value_name = "URL")]
     pub sim_endpoint: Option<reqwest::Url>,
     /// The versions and SHA-256 sums of what cloud VMs install [default: those of config/node-programs.yaml]
-    #[arg(long, env = crate::manager::NODE_PROGRAMS, value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     pub node_programs: Option<PathBuf>,
     /// Also run the repairer this often, where no CronJob does
     #[arg(long, value_name = "DURATION")]

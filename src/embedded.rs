@@ -1,6 +1,10 @@
 //! Starts and stops the embedded management plane, with drover's own processes beside it.
 
-use std::{ffi::OsString, os::unix::process::CommandExt, path::PathBuf};
+use std::{
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use drover_api::{Cluster, ProviderChoice, Version};
@@ -18,7 +22,7 @@ use crate::{cli::Target, install, local_host, management::Management, manager, t
 pub async fn start(target: &Target, with_manager: bool) -> Result<(Plane, Management)> {
     require_linux()?;
     let (home, cache) = (drover_embedded::home()?, Cache::open()?);
-    let node_programs = node_programs_flag()?;
+    let node_programs = node_programs_flag(&home)?;
     let plane = Plane::find_or_create(&home, &cache, &plane_version().await?.to_string()).await?;
     fetch(&cache, &plane.settings.kubernetes_version).await?;
     let management = Management::of_plane(&plane, target).await?;
@@ -57,11 +61,13 @@ pub async fn plane_version() -> Result<Version> {
     }
 }
 
-/// The manager runs in the background and in another directory, so the file is checked and named in full here.
-fn node_programs_flag() -> Result<Option<String>> {
-    let Some(file) = std::env::var_os(manager::NODE_PROGRAMS) else { return Ok(None) };
-    let file = std::path::absolute(file).context(manager::NODE_PROGRAMS)?;
-    manager::read_node_programs(&file).context(manager::NODE_PROGRAMS)?;
+/// The user's own table, if the home has one. It is checked here, since the manager runs in the background.
+fn node_programs_flag(home: &Path) -> Result<Option<String>> {
+    let file = home.join("node-programs.yaml");
+    if !file.exists() {
+        return Ok(None);
+    }
+    manager::read_node_programs(&file)?;
     Ok(Some(format!("--node-programs={}", file.display())))
 }
 

@@ -15,9 +15,6 @@ use crate::{
     providers::Granted,
 };
 
-/// Stands in for `--node-programs`, which is how the embedded manager is told.
-pub const NODE_PROGRAMS: &str = "DROVER_NODE_PROGRAMS";
-
 pub fn read_node_programs(file: &Path) -> Result<NodePrograms> {
     let text = crate::manifest::text(file);
     let table = text.and_then(|text| NodePrograms::parse(&text).map_err(anyhow::Error::msg));
@@ -27,6 +24,9 @@ pub fn read_node_programs(file: &Path) -> Result<NodePrograms> {
 pub async fn run(target: &Target, options: ManagerOptions) -> Result<()> {
     start_logging(options.log_format.is_some());
     let programs = options.node_programs.as_deref().map(read_node_programs).transpose()?.unwrap_or_default();
+    if let Some(file) = &options.node_programs {
+        tracing::info!(file = %file.display(), "using this table of node programs");
+    }
     let management = Management::require(target).await?;
     if let Some(address) = options.metrics_bind_address {
         crate::probes::start(address).await?;

@@ -69,7 +69,10 @@ impl Releases for Fetchable {
     async fn newest(&self, minor: u16) -> Result<Version> {
         let known = self.0.releases(minor).await?;
         let versions = known.iter().filter_map(|version| version.parse::<Version>().ok());
-        versions.filter(|version| version.minor == minor).max().context("there is none")
+        versions
+            .filter(|version| version.minor == minor)
+            .max()
+            .context("this host's source has none; try DROVER_SOURCE=official")
     }
 }
 
@@ -98,7 +101,8 @@ pub async fn run(target: &Target, name: &str, options: UpgradeOptions) -> Result
         Ignorable::Budgets => Check::Budgets,
         Ignorable::Apis => Check::Apis,
     });
-    let releases = Fetchable(Cache::open()?);
+    let cache = Cache::open()?;
+    let releases = Fetchable(if upgrade.cluster.spec.provider.is_cloud() { cache.without_packages() } else { cache });
     let steps = upgrade.plan(&releases).await?;
     let problems = if steps.is_empty() {
         Vec::new()

@@ -4,10 +4,10 @@ mod objects;
 mod submit;
 mod wait;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use drover_api::{MachineDeployment, ProviderChoice, Release, Version, keys};
 use drover_embedded::{fetch::Cache, plane::Plane};
-use drover_provider_local::dist;
+use drover_provider_local::{dist, host};
 use kube::ResourceExt;
 use objects::Blueprint;
 use serde_json::json;
@@ -37,6 +37,11 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
         }
     }
     let target = &Target { namespace: blueprint.namespace(target.namespace.as_deref())?, ..target.clone() };
+    if blueprint.cluster.spec.provider != (ProviderChoice::Sim {}) {
+        for warning in versions::warnings(blueprint.machines().map(|(_, config)| config.version)) {
+            eprintln!("warning: {warning}");
+        }
+    }
     if options.dry_run {
         for object in blueprint.objects.iter_mut().filter(|object| manifest::is_drovers(object)) {
             target.namespace.iter().for_each(|namespace| object["metadata"]["namespace"] = json!(namespace));
@@ -49,7 +54,8 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
 
     let (name, provider) = (blueprint.cluster.name_any(), blueprint.cluster.spec.provider.clone());
     let elsewhere = other_management_cluster(target).await?;
-    let joins_the_plane = provider == (ProviderChoice::Sim {}) && options.name.is_some();
+    let joins_the_plane = provider == (ProviderChoice::Sim {})
+        && (options.name.is_some() || (elsewhere.is_none() && blueprint.lacks_own_secret()));
     if joins_the_plane {
         if elsewhere.is_some() {
             bail!(
@@ -59,9 +65,6 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
         blueprint.check_skew(embedded::plane_version().await?)?;
     }
     if provider.is_cloud() {
-        for warning in versions::warnings(blueprint.machines().map(|(_, config)| config.version)) {
-            eprintln!("warning: {warning}");
-        }
         blueprint.put_cluster_last();
     }
     if provider == (ProviderChoice::Local {}) {
@@ -101,6 +104,10 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
     };
     let submitted = submit::submit(&management, &blueprint.objects).await?;
     let outcome = wait::until_ready(&name, &submitted, options.timeout).await;
+    if outcome.is_err() {
+        // If the management cluster has gone, this says what to do.
+        management.has_api().await?;
+    }
     if let Ok(Outcome::Stalled(why)) = &outcome
         && wait::withdraw_if_refused(&management, &name, &submitted).await?
     {
@@ -160,6 +167,10 @@ async fn other_management_cluster(target: &Target) -> Result<Option<Management>>
 
 async fn prepare_local(blueprint: &Blueprint, skip_preflight: bool) -> Result<()> {
     if !skip_preflight {
+        for (object, config) in blueprint.machines() {
+            let title = manifest::title(object);
+            host::check_vm(&config.vm).map_err(|error| anyhow!("{title}: {}", error.message))?;
+        }
         local_host::check(local_host::new_nodes(&blueprint.cluster.name_any(), blueprint.machines())?).await?;
     }
     let cache = Cache::open()?;

@@ -45,7 +45,7 @@ impl Blueprint {
         let spec = ClusterSpec { existing, deletion_protection: provider.is_cloud(), ..ClusterSpec::new(provider) };
         let deployment = |suffix: &str, role, replicas| {
             let mut config = MachineConfig::new(role, version);
-            config.vm.types = shape.vm_type.clone();
+            config.vm.types = shape.vm_type.iter().map(|name| name.trim().to_owned()).collect();
             let pool = PoolSpec::new(name, replicas, config);
             to_json(&MachineDeployment::new(&format!("{name}-{suffix}"), MachineDeploymentSpec::new(pool)))
         };
@@ -126,6 +126,13 @@ impl Blueprint {
         let mut errors =
             self.machines().filter_map(|(object, config)| Some((object, config.version.skew_error(control_plane)?)));
         errors.next().map_or(Ok(()), |(object, why)| bail!("{}: {why}", title(object)))
+    }
+
+    /// It names the Secret that `create cluster NAME` would make, as what `--dry-run` prints does, and has none.
+    pub fn lacks_own_secret(&self) -> bool {
+        let own = names::kubeconfig_secret(&self.cluster.name_any());
+        let is_given = |object: &Value| object["kind"] == "Secret" && object["metadata"]["name"] == own;
+        self.cluster.kubeconfig_secret() == own && !self.objects.iter().any(is_given)
     }
 
     /// Has the Cluster created after its pools, so that the manager's check of the cloud account sees them all.

@@ -10,11 +10,11 @@ use kube::{
     core::GroupVersionKind,
     discovery::{Scope, pinned_kind},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     management::{Management, field_manager, plain},
-    manifest::{is_drovers, title},
+    manifest::{LAST_APPLIED, is_drovers, title},
 };
 
 pub struct Submitted {
@@ -31,8 +31,9 @@ pub async fn submit(management: &Management, objects: &[Value]) -> Result<Vec<Su
     let create = |dry_run| PostParams { dry_run, field_manager: Some(field_manager()) };
     let mut new_namespaces = Vec::new();
     for value in objects {
-        let (object, title): (DynamicObject, _) =
+        let (mut object, title): (DynamicObject, _) =
             (serde_json::from_value(value.clone()).with_context(|| title(value))?, title(value));
+        object.annotations_mut().extend(last_applied(value).map(|text| (LAST_APPLIED.into(), text)));
         let kind = GroupVersionKind::try_from(object.types.clone().unwrap_or_default())?;
         if !kinds.contains_key(&kind) {
             let found = pinned_kind(&management.client, &kind).await.map_err(plain);
@@ -75,12 +76,27 @@ pub async fn submit(management: &Management, objects: &[Value]) -> Result<Vec<Su
     Ok(all)
 }
 
+/// With this, `kubectl apply` takes out of a pool's template what has been taken out of the file.
+///
+/// It leaves out the rest, so that no later file drops `replicas` or a Cluster's protection by not naming them.
+fn last_applied(object: &Value) -> Option<String> {
+    /// Half of what the API server allows for all of an object's annotations.
+    const LONGEST: usize = 128 << 10;
+    let template = object["spec"].get("template").filter(|_| is_drovers(object))?;
+    let applied = json!({"apiVersion": object["apiVersion"], "kind": object["kind"], "spec": {"template": template}});
+    Some(applied.to_string()).filter(|text| text.len() <= LONGEST)
+}
+
 /// Running the command again goes on where it stopped. It never changes a cluster that someone may be using.
 fn check_same(title: &str, wanted: &Value, stored: &Value) -> Result<()> {
     let mut wanted = wanted.clone();
     let replicas = wanted.as_object_mut().and_then(|spec| spec.remove("replicas"));
+    let cure = "choose another name, or change it with kubectl apply or edit";
     if let Some((path, wanted, stored)) = first_difference("spec".into(), &wanted, stored) {
-        bail!("{title} exists with {path}: {stored}, not {wanted}; choose another name, or change it with kubectl");
+        bail!("{title} exists with {path}: {stored}, not {wanted}; {cure}");
+    }
+    if let Some((path, ..)) = first_difference("spec.template".into(), &stored["template"], &wanted["template"]) {
+        bail!("{title} exists with {path}, which is left out now; {cure}");
     }
     if replicas.is_some_and(|replicas| replicas != stored["replicas"]) {
         eprintln!("{title} exists, and keeps its {} replicas.", stored["replicas"]);

@@ -150,7 +150,7 @@ async fn as_applied<K: Namespaced>(management: &Management, name: &str, object: 
     let rehearsal = PatchParams::apply("kubectl").force().dry_run();
     match stored
         .as_ref()
-        .and_then(|stored| keys::annotation(stored.meta(), LAST_APPLIED))
+        .and_then(|stored| keys::annotation(stored.meta(), crate::manifest::LAST_APPLIED))
         .map(serde_json::from_str::<Value>)
         .transpose()?
     {
@@ -163,8 +163,6 @@ async fn as_applied<K: Namespaced>(management: &Management, name: &str, object: 
     }
     .map_err(plain)
 }
-
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Makes `next` remove, as a merge patch, the fields that `last` had and it has not.
 fn null_removed(last: &Value, next: &mut Value) {

@@ -3,6 +3,9 @@
 set -euo pipefail
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 dist=/opt/drover/dist
+# How Kubernetes' programs and etcd word it.
+refused_flag='Error: (unknown flag|invalid argument)|flag provided but not defined|invalid (boolean )?value .* for (flag )?-'
+fatal_error='"command failed"|"level":"fatal"'
 
 # The manager looks for "drover: failed" on the console, so that is printed last, and only if the script ends in failure.
 set -E
@@ -17,9 +20,13 @@ write_file() {
   chmod "$2" "$1"
 }
 
-# run_command TEXT: one of the user's commands, in a shell of its own.
+# run_command FIELD TEXT: one of the user's commands, in a shell of its own. Its text may hold a secret, and is not shown.
 run_command() {
-  bash -e <(printf '%s\n' "$1")
+  bash -e <(printf '%s\n' "$2") || {
+    local status=$?
+    echo "drover: $1 has failed" >&2
+    return "$status"
+  }
 }
 
 architecture() {
@@ -132,11 +139,37 @@ WantedBy=multi-user.target
 
 # run_kubeadm ARGUMENTS...: for init and join.
 run_kubeadm() {
-  local status=0
-  kubeadm "$@" --config /run/drover/kubeadm.yaml --node-name "$(</etc/drover/node-name)" || status=$?
+  local status=0 kubeadm watcher
+  kubeadm "$@" --config /run/drover/kubeadm.yaml --node-name "$(</etc/drover/node-name)" &
+  kubeadm=$!
+  # kubeadm would wait four minutes for a program that can never start.
+  { until is_hopeless; do sleep 2; done && kill "$kubeadm"; } &>/dev/null &
+  watcher=$!
+  wait "$kubeadm" || status=$?
+  kill "$watcher" 2>/dev/null || true
   rm -r /run/drover
-  # kubeadm only says that the kubelet is not healthy.
-  ((status == 0)) || kubelet_error
+  ((status == 0)) && return
+  # kubeadm only says that something is not healthy.
+  pod_errors "$fatal_error|$refused_flag" || true
+  kubelet_error
+  return 1
+}
+
+# is_hopeless: the kubelet keeps exiting, or a program of the control plane refuses its flags.
+is_hopeless() {
+  (($(systemctl show --value --property NRestarts kubelet) >= 10)) || pod_errors "$refused_flag"
+}
+
+# pod_errors PATTERN: prints the last such line of each program of the control plane. It fails if there is none.
+pod_errors() {
+  local program line status=1
+  for program in etcd kube-apiserver kube-controller-manager kube-scheduler; do
+    line=$(grep -shE "^\S+ stderr F .*($1)" /var/log/pods/kube-system_"$program"-*/*/*.log | tail -n 1) || true
+    if [[ -n $line ]]; then
+      echo "$program: ${line#* F }"
+      status=0
+    fi
+  done
   return "$status"
 }
 

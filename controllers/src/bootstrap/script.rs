@@ -51,6 +51,13 @@ impl<'a> Script<'a> {
         Ok(())
     }
 
+    fn run_commands(&mut self, field: &str, commands: &[String]) -> Result<(), Error> {
+        for (index, command) in commands.iter().enumerate() {
+            self.call("run_command", &[&format!("bootstrap.{field}[{index}]"), command])?;
+        }
+        Ok(())
+    }
+
     /// Empty if the table does not have that release.
     fn sums_of(&self, program: KubernetesProgram, version: Version) -> String {
         let release = self.programs.kubernetes.get(&version);
@@ -90,9 +97,7 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
     for file in &config.bootstrap.files {
         script.call("write_file", &[&file.path, file.permissions.as_deref().unwrap_or("0644"), &file.content])?;
     }
-    for command in &config.bootstrap.pre_commands {
-        script.call("run_command", &[command])?;
-    }
+    script.run_commands("preCommands", &config.bootstrap.pre_commands)?;
     script.raw(&boot.made.boot.identity);
     if boot.made.boot.installs_runtime {
         script.install_runtime(&boot.made.boot.pause_image(config.version), &boot.cluster.mirror)?;
@@ -125,9 +130,7 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
     if config.role == Role::ControlPlane {
         script.call("note_certificates", &[keys::CERTIFICATES_EXPIRE])?;
     }
-    for command in &config.bootstrap.post_commands {
-        script.call("run_command", &[command])?;
-    }
+    script.run_commands("postCommands", &config.bootstrap.post_commands)?;
     let size = json!(script.text).to_string().len();
     if size > MOST_USER_DATA {
         let why = format!(

@@ -51,8 +51,9 @@ fn verdict(seen: &Observed, record: &MachineRecord) -> Verdict {
     if let Some(Ok(excerpt)) = console
         && console::shows_failure(excerpt)
     {
-        let message =
-            format!("VM {id} failed to boot; mend the cause, or delete this Machine to try again:\n{excerpt}");
+        let message = format!(
+            "VM {id} failed to boot; mend its settings with kubectl edit or apply, or delete this Machine to try again:\n{excerpt}"
+        );
         return Verdict::stalled(BOOT_FAILED, message);
     }
     if seen.vm.state == Some(VmState::Stopped) {

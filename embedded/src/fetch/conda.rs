@@ -20,8 +20,7 @@ pub async fn install(micromamba: &Path, packages: &[String], programs: &[&str], 
         .env("MAMBA_ROOT_PREFIX", scratch.join("root"))
         .env("CONDA_REGISTER_ENVS", "false")
         .env("MAMBA_REGISTER_ENVS", "false");
-    let advice = "conda-forge has only some versions; choose another, or set DROVER_SOURCE=official";
-    process::run(&mut create).await.context(advice)?;
+    process::run(&mut create).await.context("cannot install from conda-forge; try DROVER_SOURCE=official")?;
     super::take_programs(programs, &scratch.join("env/bin"), into)?;
     files::remove_dir(&scratch)
 }
@@ -37,4 +36,12 @@ pub async fn releases(micromamba: &Path) -> Result<Vec<String>> {
         .flatten()
         .filter_map(|package| Some(format!("v{}", package["version"].as_str()?)))
         .collect())
+}
+
+/// What to tell a user who wants a release that is not among those `known`.
+pub fn lacks(known: &[String]) -> String {
+    let numbers =
+        |version: &&String| Vec::from_iter(version.split(['v', '.']).filter_map(|part| part.parse::<u16>().ok()));
+    let newest = known.iter().max_by_key(numbers).map_or("none", String::as_str);
+    format!("conda-forge has only some versions, and its newest is {newest}; choose one, or set DROVER_SOURCE=official")
 }

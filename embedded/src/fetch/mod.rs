@@ -58,6 +58,11 @@ impl Cache {
         Ok(Self { root: crate::cache()?, official: Official::default(), micromamba })
     }
 
+    /// The same cache, filled from the makers' releases only, which is where cloud VMs download.
+    pub fn without_packages(self) -> Self {
+        Self { micromamba: None, ..self }
+    }
+
     /// Where the programs of a Kubernetes version such as `v1.34.3` are, or will be.
     pub fn kubernetes_dir(&self, version: &str) -> PathBuf {
         self.root.join("kubernetes").join(version)
@@ -67,6 +72,8 @@ impl Cache {
         let target = self.kubernetes_dir(version);
         let fill = async |into: &Path| match &self.micromamba {
             Some(micromamba) => {
+                let known = conda::releases(micromamba).await?;
+                ensure!(known.iter().any(|known| known == version), conda::lacks(&known));
                 let number = version.trim_start_matches('v');
                 let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}=={number}"));
                 conda::install(micromamba, &packages, KUBERNETES, into).await

@@ -114,7 +114,7 @@ fn a_failed_boot_reaches_the_serial_console_and_from_there_the_machine() {
     guest.until_booted();
     // cloud-init goes on printing after it has finished, and a cloud's console has that too.
     guest.run("systemctl is-system-running --wait || true").ok();
-    assert_says(&guest.console(), &["drover: failed in run_command with status 1"]);
+    assert_says(&guest.console(), &["bootstrap.preCommands[0] has failed", "drover: failed in"]);
 
     rig.ledger().console = guest.console();
     let status = || rig.get("machines/first")["status"].to_string();

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Instant};
 
 use anyhow::Result;
-use drover_api::{ErrorCode, Image, Role, Timestamp, names};
+use drover_api::{ErrorCode, Image, Role, Timestamp, VmConfig, names};
 use drover_embedded::{files, process::free_port};
 use drover_provider::{
     Architecture, ClusterRef, Endpoint, Error, LaunchRequest, Offer, Vm, VmState, firewall::API_PORT,
@@ -23,7 +23,7 @@ use super::{
 const VM_TYPE: &str = "standard";
 const IMAGE: &str = "debian-12";
 /// Keeps a mistyped count from taking all the host's memory.
-const MOST_NODES: usize = 32;
+pub const MOST_NODES: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -256,13 +256,19 @@ pub fn offer(vm_type: Option<&str>, image: Option<&Image>) -> Result<Offer, Erro
     Ok(Offer { size, vm_type: VM_TYPE.into(), architecture, image_id: IMAGE.into() })
 }
 
-pub fn check(request: &LaunchRequest) -> Result<(), Error> {
-    if request.vm.aws.is_some() || request.vm.gce.is_some() {
+/// Fails if a sandbox cannot be what these settings ask for.
+pub fn check_vm(vm: &VmConfig) -> Result<(), Error> {
+    if vm.aws.is_some() || vm.gce.is_some() {
         return Err(Error::invalid("vm.aws and vm.gce are not for provider local; leave them out"));
     }
-    if request.vm.disk_gib.is_some() {
+    if vm.disk_gib.is_some() {
         return Err(Error::invalid("vm.diskGiB: the nodes of provider local share this host's disk; leave it out"));
     }
+    offer(vm.types.first().map(String::as_str), vm.image.as_ref()).map(drop)
+}
+
+pub fn check(request: &LaunchRequest) -> Result<(), Error> {
+    check_vm(&request.vm)?;
     if request.placement.spot {
         return Err(Error::new(
             ErrorCode::NoCapacity,

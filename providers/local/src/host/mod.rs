@@ -34,6 +34,7 @@ use tokio::{
     sync::{Mutex, Notify},
 };
 
+pub use self::estate::{MOST_NODES, check_vm};
 use crate::{
     client::Socket,
     preflight::{Inotify, Nodes, Root},

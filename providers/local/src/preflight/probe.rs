@@ -32,7 +32,8 @@ const TRY_OVERLAY: &str = r#"set -e
 /// Only what it takes to start the process that runs the sandboxes.
 pub fn probe_tools(root: Root, cache: &Path) -> Facts {
     let builds_root = !root::path(cache).exists();
-    let mut programs = vec![("runc", "runc"), ("ip", "iproute2"), ("nsenter", "util-linux"), ("unshare", "util-linux")];
+    let mut programs = vec![("runc", "runc"), ("ip", "iproute2")];
+    programs.extend(["nsenter", "setsid", "unshare"].map(|program| (program, "util-linux")));
     if builds_root {
         programs.push(("debootstrap", "debootstrap"));
     }

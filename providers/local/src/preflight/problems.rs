@@ -1,6 +1,7 @@
 //! Decides what would keep nodes from running on a host. Each problem names its cure.
 
 use super::{Facts, Nodes, Root};
+use crate::host::MOST_NODES;
 
 /// The kubelet does not start without these.
 const CGROUP_CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
@@ -16,6 +17,7 @@ const WORKER_DISK_MIB: u64 = 100;
 /// All that stands in the way of making `nodes`.
 pub fn problems(facts: &Facts, nodes: Nodes) -> Vec<String> {
     let found = [
+        count(nodes),
         root(facts),
         programs(facts),
         keyring(facts),
@@ -30,6 +32,12 @@ pub fn problems(facts: &Facts, nodes: Nodes) -> Vec<String> {
         disk(facts, nodes),
     ];
     found.into_iter().flatten().collect()
+}
+
+fn count(nodes: Nodes) -> Option<String> {
+    let count = nodes.total(1, 1);
+    (count > MOST_NODES as u64)
+        .then(|| format!("a cluster has at most {MOST_NODES} nodes, and this has {count}; use fewer"))
 }
 
 fn root(facts: &Facts) -> Option<String> {
@@ -176,6 +184,7 @@ mod tests {
         let cases: Vec<(&str, Facts, Nodes, &[&str])> = vec![
             ("a stock host", stock(), nodes(1, 5), &[]),
             ("nothing is known", Facts::default(), nodes(3, 29), &[]),
+            ("too many", Facts::default(), nodes(3, 30), &["at most 32 nodes, and this has 33"]),
             ("a sixth worker", stock(), nodes(1, 6), &["sudo sysctl fs.inotify.max_user_instances=1024"]),
             ("no sudo", Facts { root: Root::Unavailable, ..stock() }, nodes(1, 1), &["may sudo"]),
             ("the host process runs", Facts { root: Root::NotNeeded, ..stock() }, nodes(1, 1), &[]),
