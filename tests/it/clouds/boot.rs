@@ -102,14 +102,14 @@ impl Hypervisor {
 
     /// A line for each of the mirror's answers.
     fn mirror_log(&self) -> String {
-        let mirror = block_on(self.local.list(&self.network, Some("mirror"))).unwrap().remove(0);
+        let mirror = block_on(self.local.list(&self.network, Some(&launch_id("mirror")))).unwrap().remove(0);
         block_on(self.local.console(&self.network, &mirror.provider_id)).unwrap()
     }
 
     fn launch(&self, id: &str, role: Role, script: String) {
         let (version, (placement, image_id, vm)) = (Version::TESTED, Default::default());
         let request = LaunchRequest {
-            id: id.into(),
+            id: launch_id(id),
             count: 1,
             role,
             version,
@@ -143,6 +143,11 @@ impl Hypervisor {
             self.launch(&vm.name, role, given + include_str!("stock_image.sh"));
         }
     }
+}
+
+/// A sandbox's cgroup is named after its launch, and another run of the tests must not share it.
+fn launch_id(name: &str) -> String {
+    format!("{name}-{}", std::process::id())
 }
 
 /// What cloud-init's own data source for each cloud makes of the metadata service's answers, as NoCloud's meta-data.
