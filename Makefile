@@ -14,9 +14,9 @@ demo: setup
 ## Installs what is missing, and runs the tests. They wait much, so there are more threads than a small host has cores.
 test:
 	scripts/setup test
-	cargo test --locked -- --test-threads 3
+	cargo test --locked -- --test-threads 4
 
-## The runs on real nodes that are too slow for `make test`.
+## The runs that are too slow for `make test`.
 test-long:
 	scripts/setup test
 	cargo test --locked --test it -- --ignored --skip chaos --skip vm::

@@ -254,6 +254,7 @@ fn ec2_user_data_boots_a_real_cluster() {
 }
 
 #[test]
+#[ignore = "slow; make test-long"]
 fn gce_user_data_boots_a_real_cluster() {
     the_user_data_boots_a_real_cluster::<Gce>();
 }

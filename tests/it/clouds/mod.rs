@@ -27,12 +27,12 @@ use stand_in::{Faults, Rig, StandIn};
 use crate::harness::*;
 
 macro_rules! on_both {
-    ($($story:ident),*) => {
+    ($($(#[$attribute:meta])* $story:ident),*) => {
         mod aws {
-            $(#[test] fn $story() { super::$story::<super::Ec2>() })*
+            $(#[test] $(#[$attribute])* fn $story() { super::$story::<super::Ec2>() })*
         }
         mod google {
-            $(#[test] fn $story() { super::$story::<super::Gce>() })*
+            $(#[test] $(#[$attribute])* fn $story() { super::$story::<super::Gce>() })*
         }
     };
 }
@@ -57,6 +57,7 @@ on_both!(
     conforms_with_the_documented_permissions,
     creating_scaling_rolling_and_deleting_leave_nothing,
     a_control_plane_gets_balancers_and_a_firewall_that_follows_the_spec,
+    #[ignore = "slow; make test-long"]
     a_thousand_machines_take_few_calls,
     a_kill_at_any_step_of_a_launch_leaves_one_vm_a_machine,
     bad_input_shows_is_not_retried_in_a_loop_and_blocks_no_deletion
