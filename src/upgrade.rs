@@ -72,7 +72,11 @@ impl Releases for Fetchable {
         versions
             .filter(|version| version.minor == minor)
             .max()
-            .context("this host's source has none; try DROVER_SOURCE=official")
+            .with_context(|| format!("this host's source has none; {}", self.advice()))
+    }
+
+    fn advice(&self) -> &'static str {
+        self.0.advice()
     }
 }
 

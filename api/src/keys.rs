@@ -16,10 +16,10 @@ pub const MADE_FOR_LABEL: &str = "cluster.drover.dev/made-for";
 pub const DELETE_MACHINE: &str = "cluster.drover.dev/delete-machine";
 /// Stops all action on an object.
 pub const PAUSED: &str = "cluster.drover.dev/paused";
-/// On a new Cluster: its preflight checks only that the credentials work.
-pub const SKIP_PREFLIGHT: &str = "cluster.drover.dev/skip-preflight";
 /// The value of `PAUSED` on a Cluster that another management cluster has taken over.
 pub const MOVED: &str = "moved";
+/// On a new Cluster: its preflight checks only that the credentials work.
+pub const SKIP_PREFLIGHT: &str = "cluster.drover.dev/skip-preflight";
 /// What drover knows of an object and could not observe again.
 pub const RECORD: &str = "cluster.drover.dev/record";
 /// The keys that drover put on an object, so that it removes those and no others.
@@ -75,6 +75,8 @@ pub const AUTOSCALER_REVISION: &str = "machinedeployment.clusters.x-k8s.io/revis
 pub const CAPACITY: &str = "cluster.drover.dev/capacity";
 /// kubectl's own, which `rollout history` shows.
 pub const CHANGE_CAUSE: &str = "kubernetes.io/change-cause";
+/// kubectl's own: the object as `kubectl apply` last sent it.
+pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 pub const FINALIZER: &str = "cluster.drover.dev/cleanup";
 /// The field manager of the controllers.

@@ -32,7 +32,7 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
         ))?)?,
     };
     if options.skip_preflight {
-        for cluster in blueprint.objects.iter_mut().filter(|object| object["kind"] == "Cluster") {
+        for cluster in blueprint.objects.iter_mut().filter(|object| objects::is_cluster(object)) {
             cluster["metadata"]["annotations"][keys::SKIP_PREFLIGHT] = json!("true");
         }
     }

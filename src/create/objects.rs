@@ -161,7 +161,7 @@ impl Blueprint {
     }
 }
 
-fn is_cluster(object: &Value) -> bool {
+pub fn is_cluster(object: &Value) -> bool {
     is_drovers(object) && object["kind"] == "Cluster"
 }
 

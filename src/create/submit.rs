@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
-use drover_api::Version;
+use drover_api::{Version, keys};
 use kube::{
     Api, ResourceExt,
     api::{DynamicObject, PostParams},
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::{
     management::{Management, field_manager, plain},
-    manifest::{LAST_APPLIED, is_drovers, title},
+    manifest::{is_drovers, title},
 };
 
 pub struct Submitted {
@@ -33,7 +33,7 @@ pub async fn submit(management: &Management, objects: &[Value]) -> Result<Vec<Su
     for value in objects {
         let (mut object, title): (DynamicObject, _) =
             (serde_json::from_value(value.clone()).with_context(|| title(value))?, title(value));
-        object.annotations_mut().extend(last_applied(value).map(|text| (LAST_APPLIED.into(), text)));
+        object.annotations_mut().extend(last_applied(value).map(|text| (keys::LAST_APPLIED.into(), text)));
         let kind = GroupVersionKind::try_from(object.types.clone().unwrap_or_default())?;
         if !kinds.contains_key(&kind) {
             let found = pinned_kind(&management.client, &kind).await.map_err(plain);

@@ -15,9 +15,6 @@ use drover_api::{GROUP, validate};
 use lines::Lines;
 use serde_json::Value;
 
-/// Where `kubectl apply` notes what it was last given.
-pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-
 const LARGEST: u64 = 16 << 20;
 
 pub fn is_drovers(object: &Value) -> bool {

@@ -150,7 +150,7 @@ async fn as_applied<K: Namespaced>(management: &Management, name: &str, object: 
     let rehearsal = PatchParams::apply("kubectl").force().dry_run();
     match stored
         .as_ref()
-        .and_then(|stored| keys::annotation(stored.meta(), crate::manifest::LAST_APPLIED))
+        .and_then(|stored| keys::annotation(stored.meta(), keys::LAST_APPLIED))
         .map(serde_json::from_str::<Value>)
         .transpose()?
     {

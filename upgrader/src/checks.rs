@@ -119,9 +119,7 @@ async fn missing_versions(steps: &[Step], releases: &dyn Releases) -> Result<Vec
     let mut missing = Vec::new();
     for version in steps.iter().map(|step| step.to).collect::<BTreeSet<_>>() {
         if !releases.exists(version).await? {
-            missing.push(format!(
-                "there is no Kubernetes {version} to fetch; name one that the source has, or try DROVER_SOURCE=official"
-            ));
+            missing.push(format!("there is no Kubernetes {version} to fetch; {}", releases.advice()));
         }
     }
     Ok(missing)

@@ -24,6 +24,8 @@ pub use unit::Unit;
 pub trait Releases: Sync {
     async fn exists(&self, version: Version) -> Result<bool>;
     async fn newest(&self, minor: u16) -> Result<Version>;
+    /// What to do about a version that does not exist.
+    fn advice(&self) -> &'static str;
 }
 
 pub enum Event<'a> {

@@ -68,7 +68,10 @@ impl Launcher<'_> {
         let (cx, now) = (self.cx, runtime::now());
         let entries = cx.launches.entries_in(&group::cluster(&self.site.key));
         let launches: Vec<_> = entries.iter().flatten().map(|launch| (launch.clone(), self.fates(launch))).collect();
-        let unbound = cx.machines.all_in(&group::unbound(&self.site.key));
+        // These are read together, or a pool could create its last Machine in between, which would be launched alone.
+        let growing = self.site.growing.lock();
+        let (unbound, pools_growing) = (cx.machines.all_in(&group::unbound(&self.site.key)), !growing.is_empty());
+        drop(growing);
         // A launch that cannot be read may name any of the waiting Machines.
         let mut candidates = if launches.len() == entries.len() { self.candidates(&unbound) } else { Vec::new() };
         if let Some(most) = self.view.most_nodes {
@@ -80,7 +83,6 @@ impl Launcher<'_> {
                 wiring::wake_unbound(cx, &self.site.key);
             }
         }
-        let pools_growing = !self.site.growing.lock().is_empty();
 
         let mut memory = self.site.launcher.lock();
         let waiting: HashSet<_> = unbound.iter().map(|machine| machine.incarnation()).collect();

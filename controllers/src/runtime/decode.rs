@@ -51,7 +51,7 @@ fn keep_last_editor(meta: &mut ObjectMeta) {
     let last = edits.max_by_key(|edit| edit.time.as_ref().map(|time| time.0));
     meta.managed_fields = last.map(|edit| vec![ManagedFieldsEntry { manager: edit.manager, ..Default::default() }]);
     if let Some(annotations) = &mut meta.annotations {
-        annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+        annotations.remove(keys::LAST_APPLIED);
     }
 }
 

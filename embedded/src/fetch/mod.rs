@@ -72,11 +72,14 @@ impl Cache {
         let target = self.kubernetes_dir(version);
         let fill = async |into: &Path| match &self.micromamba {
             Some(micromamba) => {
-                let known = conda::releases(micromamba).await?;
-                ensure!(known.iter().any(|known| known == version), conda::lacks(&known));
                 let number = version.trim_start_matches('v');
                 let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}=={number}"));
-                conda::install(micromamba, &packages, KUBERNETES, into).await
+                let installed = conda::install(micromamba, &packages, KUBERNETES, into).await;
+                if installed.is_err() {
+                    let known = conda::releases(micromamba).await?;
+                    ensure!(known.iter().any(|known| known == version), conda::lacks(&known));
+                }
+                installed
             }
             None => self.official.kubernetes(version, KUBERNETES, into).await,
         };
@@ -97,6 +100,14 @@ impl Cache {
             _ if self.kubernetes_dir(version).exists() => Ok(true),
             Some(micromamba) => Ok(conda::releases(micromamba).await?.iter().any(|known| known == version)),
             None => self.official.has_release(version).await,
+        }
+    }
+
+    /// What to do about a release that the source lacks.
+    pub fn advice(&self) -> &'static str {
+        match self.micromamba {
+            Some(_) => "name one that conda-forge has, or set DROVER_SOURCE=official",
+            None => "name one that Kubernetes has released",
         }
     }
 

@@ -264,7 +264,8 @@ pub fn check_vm(vm: &VmConfig) -> Result<(), Error> {
     if vm.disk_gib.is_some() {
         return Err(Error::invalid("vm.diskGiB: the nodes of provider local share this host's disk; leave it out"));
     }
-    offer(vm.types.first().map(String::as_str), vm.image.as_ref()).map(drop)
+    offer(None, vm.image.as_ref())?;
+    vm.types.iter().try_for_each(|vm_type| offer(Some(vm_type), None).map(drop))
 }
 
 pub fn check(request: &LaunchRequest) -> Result<(), Error> {
