@@ -32,32 +32,30 @@ pub async fn run(target: &Target, DeleteOptions { name, yes, timeout }: DeleteOp
     let control_plane = machines.iter().filter(|machine| machine.is_control_plane()).count();
     let rest = match cluster.spec.existing {
         Some(_) => "The control plane was made elsewhere, and stays.".to_owned(),
-        None => "So do its control plane and all its data.".to_owned(),
+        None => "Its control plane and all its data are deleted too.".to_owned(),
     };
     let (workers, provider) = (count(machines.len() - control_plane, "worker"), cluster.spec.provider.name());
-    eprintln!("Cluster {}/{name} on {provider} goes, with {workers}. {rest}", management.namespace);
+    say!("This deletes Cluster {}/{name} on {provider}, and ends the VMs of {workers}. {rest}", management.namespace);
     if cluster.spec.cloud_provider == CloudProvider::External && cluster.spec.existing.is_none() {
         let volumes =
             async { anyhow::Ok(leftovers::volumes(&crate::kubeconfig::workload(&management, &cluster).await?).await?) };
         match volumes.await {
             Ok(volumes) if volumes.is_empty() => {
-                eprintln!("Its LoadBalancer Services are deleted first. It has no volumes.")
+                say!("Its LoadBalancer Services are deleted first. It has no volumes.")
             }
-            Ok(volumes) => eprintln!(
-                "Its LoadBalancer Services are deleted first. These volumes stay:\n  {}",
-                volumes.join("\n  ")
-            ),
-            Err(error) => eprintln!(
-                "The cluster cannot be asked ({error}), so its volumes and its Services' load balancers stay."
-            ),
+            Ok(volumes) => {
+                say!("Its LoadBalancer Services are deleted first. These volumes stay:\n  {}", volumes.join("\n  "))
+            }
+            Err(error) => {
+                say!("The cluster cannot be asked ({error}), so its volumes and its Services' load balancers stay.")
+            }
         }
     }
-    if !yes {
-        terminal::confirm(if cluster.spec.deletion_protection {
-            "It has deletionProtection. Lift that, and delete it?"
-        } else {
-            "Delete it?"
-        })?;
+    match (yes, cluster.spec.deletion_protection) {
+        (false, true) => terminal::confirm("It has deletionProtection. Lift that, and delete it?")?,
+        (false, false) => terminal::confirm("Delete it?")?,
+        (true, true) => say!("It has deletionProtection, which --yes lifts."),
+        (true, false) => {}
     }
     delete(&management, &cluster, timeout).await
 }

@@ -38,8 +38,12 @@ struct Branch {
 }
 
 pub async fn run(target: &Target, name: &str, json: bool) -> Result<()> {
-    let family = Family::load(&Management::connect(target).await?, name).await?;
-    let tree = tree(&family);
+    let management = Management::connect(target).await?;
+    let (family, missing_manager) = tokio::try_join!(Family::load(&management, name), management.missing_manager())?;
+    let mut tree = tree(&family);
+    if let Some(why) = missing_manager {
+        (tree.ready, tree.stalled, tree.reason, tree.message) = (false, true, "NoManager".into(), why);
+    }
     if json {
         return terminal::print_json(&tree);
     }
@@ -47,7 +51,7 @@ pub async fn run(target: &Target, name: &str, json: bool) -> Result<()> {
     flatten(&tree, format!("{}/{}", tree.kind, tree.name), "", &mut rows);
     terminal::print(&terminal::table(["NAME", "AVAILABLE", "VERSION", "STATUS", "SINCE", "MESSAGE"], rows))?;
     for warning in &tree.warnings {
-        eprintln!("warning: {warning}; see `drover upgrade cluster {name} --help`");
+        say!("warning: {warning}; see `drover upgrade cluster {name} --help`");
     }
     Ok(())
 }

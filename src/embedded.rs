@@ -89,7 +89,7 @@ pub async fn make_current(plane: &Plane, target: &Target) -> Result<()> {
         return Ok(());
     }
     plane.make_current(&Cache::open()?, target.kubeconfig.as_deref()).await?;
-    eprintln!("The current kubectl context is now \"{CONTEXT}\".");
+    say!("The current kubectl context is now \"{CONTEXT}\".");
     Ok(())
 }
 
@@ -104,7 +104,7 @@ pub async fn start_command(target: &Target, with_manager: bool) -> Result<()> {
     if providers.contains(&ProviderChoice::Local {}) {
         local_host::start().await?;
     }
-    eprintln!("The embedded management plane is running at {}.", plane.url());
+    say!("The embedded management plane is running at {}.", plane.url());
     Ok(())
 }
 
@@ -114,6 +114,7 @@ pub fn sim_address(plane: &Plane) -> String {
 
 pub async fn start_sim(plane: &Plane) -> Result<()> {
     let (sim, address) = (plane.daemon("sim"), sim_address(plane));
+    sim.require_ports(&[plane.settings.sim_port])?;
     sim.start(
         &std::env::current_exe()?,
         ["sim", "--kubeconfig=kubeconfig", "--state=sim.jsonl", "--listen", &address],
@@ -136,7 +137,7 @@ pub async fn stop() -> Result<()> {
         nodes.and(plane)
     };
     Progress::during(format!("Stopping what runs in {}", home.display()), stop).await?;
-    eprintln!(
+    say!(
         "{}",
         if plane.is_some() {
             "Stopped. `drover start` brings it all back."

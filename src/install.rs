@@ -30,7 +30,7 @@ pub async fn run(target: &Target, options: InitOptions) -> Result<()> {
     management.has_api().await?;
     Progress::during(format!("Installing drover's API at {}", management.url), api(&management.client)).await?;
     if options.no_manager {
-        eprintln!("drover's API is installed. Run the controllers with `drover manager`.");
+        say!("drover's API is installed. Run the controllers with `drover manager`.");
         return Ok(());
     }
     for file in MANAGER {
@@ -38,9 +38,7 @@ pub async fn run(target: &Target, options: InitOptions) -> Result<()> {
             apply(&management.client, customised(object, &options)).await?;
         }
     }
-    eprintln!(
-        "drover is installed. See it start with `kubectl -n drover-system rollout status deployment/drover-manager`."
-    );
+    say!("drover is installed. See it start with `kubectl -n drover-system rollout status deployment/drover-manager`.");
     Ok(())
 }
 

@@ -1,5 +1,14 @@
 //! drover's three commands: they parse, wire up and print. Results go to stdout, progress to stderr.
 
+#![warn(clippy::print_stderr, clippy::print_stdout)]
+
+/// Like `eprintln!`, which would panic if stderr were closed or on a full disk.
+macro_rules! say {
+    ($($arguments:tt)*) => {{
+        let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{}\n", format_args!($($arguments)*)));
+    }};
+}
+
 mod cli;
 mod create;
 mod delete;
@@ -56,7 +65,7 @@ fn main(command: impl Future<Output = Result<()>>) -> ExitCode {
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {}", drover_provider::causes(error.as_ref()));
+    say!("error: {}", drover_provider::causes(error.as_ref()));
     ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
 }
 

@@ -3,8 +3,8 @@
 use std::{fmt::Debug, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
-use drover_api::{API_VERSION, list};
-use drover_embedded::plane::Plane;
+use drover_api::{API_VERSION, Timestamp, list};
+use drover_embedded::{Identity, plane::Plane};
 use kube::{
     Api, Client, Config, Resource,
     api::ListParams,
@@ -87,7 +87,34 @@ impl Management {
         Ok(management)
     }
 
+    /// Says how to start a manager, if none serves this namespace. Every status may then be stale.
+    pub async fn missing_manager(&self) -> Result<Option<String>> {
+        let plane = self.plane()?;
+        if plane.as_ref().is_some_and(|plane| plane.daemon("manager").running().is_some()) {
+            return Ok(None);
+        }
+        // A tenant may lack the right to read the Lease, and can then be told nothing.
+        let Ok(holder) = drover_repairer::manager(&self.client, &self.namespace, Timestamp::now()).await else {
+            return Ok(None);
+        };
+        if holder.is_some_and(|holder| !Identity::has_ended(&holder)) {
+            return Ok(None);
+        }
+        let cure = match plane {
+            Some(_) => "start it with `drover start`",
+            None => "see `kubectl -n drover-system get pods`, or install it with `drover init`",
+        };
+        Ok(Some(format!("no manager is running, so nothing is acted on and statuses may be stale; {cure}")))
+    }
+
     pub async fn has_api(&self) -> Result<bool> {
+        // Without etcd the API server still answers this call, and then holds each of the others for a minute.
+        if let Some(server) = self.plane()?.as_ref().and_then(Plane::stopped_server) {
+            bail!(
+                "cannot use the management cluster at {} ({server} is not running); start it with `drover start`",
+                self.url
+            );
+        }
         let answer =
             tokio::time::timeout(Duration::from_secs(20), self.client.list_api_group_resources(API_VERSION)).await;
         let cause = match answer {
@@ -151,7 +178,7 @@ pub async fn list_all<K: Resource + Clone + DeserializeOwned>(
     let visit = |item: &str| {
         match serde_json::from_str(item) {
             Ok(object) => each(object),
-            Err(error) => eprintln!("warning: {} cannot be read: {error}", title(&serde_json::from_str(item)?)),
+            Err(error) => say!("warning: {} cannot be read: {error}", title(&serde_json::from_str(item)?)),
         }
         Ok(())
     };

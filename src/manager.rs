@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub fn read_node_programs(file: &Path) -> Result<NodePrograms> {
-    let text = crate::manifest::text(file);
+    let text = crate::manifest::text(file, crate::manifest::LARGEST);
     let table = text.and_then(|text| NodePrograms::parse(&text).map_err(anyhow::Error::msg));
     table.with_context(|| format!("cannot read {} as a copy of config/node-programs.yaml", file.display()))
 }
@@ -85,6 +85,8 @@ pub fn start_logging(as_json: bool) {
         "aws_config=off,aws_smithy=off,aws_sigv4=off,aws_sdk=off,google_cloud=off,kube_client=off,kube_runtime=error";
     let filter = EnvFilter::new(format!("{},{quiet}", std::env::var("RUST_LOG").unwrap_or_else(|_| "info".into())));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    // It would report a log that cannot be written to that same log, and panic.
+    let logs = logs.log_internal_errors(false);
     if as_json {
         logs.json().flatten_event(true).with_span_list(false).init()
     } else {

@@ -20,13 +20,13 @@ pub async fn run(target: &Target, RelistOptions { name, prune, yes, output }: Re
     let mut result = relist(&management, &name, None).await?;
     let pruned = result.stray_count as usize;
     if prune && pruned > 0 {
-        eprintln!("{}", describe(&name, &result));
+        say!("{}", describe(&name, &result));
         if !yes {
             terminal::confirm("Terminate them, without a drain?")?;
         }
         result = relist(&management, &name, Some(&result)).await?;
         ensure!(result.stray_count == 0, "{}", changed(&name));
-        eprintln!("{} being terminated.", count(pruned, "VM"));
+        say!("{} being terminated.", count(pruned, "VM"));
     }
     if output.is_json() {
         return terminal::print_json(&result);

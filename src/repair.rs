@@ -1,6 +1,6 @@
 //! `drover repair`, and the binary `drover-repairer`.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use drover_api::{Amount, ConditionMatch, RepairAction, Span, Timestamp};
 use drover_repairer::{Decision, Options, Policy};
@@ -26,7 +26,7 @@ pub struct RepairOptions {
     #[arg(long, default_value_t = Policy::default().unhealthy_after, help_heading = DEFAULTS)]
     unhealthy_after: Span,
     /// How long after its launch a VM may take to join
-    #[arg(long, default_value_t = Policy::default().join_timeout, help_heading = DEFAULTS)]
+    #[arg(long, default_value_t = Policy::default().join_timeout, value_parser = join_timeout, help_heading = DEFAULTS)]
     join_timeout: Span,
     /// With more of a pool's Machines down than this, none is repaired
     #[arg(long, default_value_t = Policy::default().max_unhealthy, help_heading = DEFAULTS)]
@@ -49,6 +49,12 @@ fn step(text: &str) -> Result<RepairAction> {
     }
 }
 
+fn join_timeout(text: &str) -> Result<Span> {
+    let span: Span = text.parse()?;
+    ensure!(span.0.is_positive(), "that would replace every new VM at once; allow some time, such as 15m");
+    Ok(span)
+}
+
 fn condition(text: &str) -> Result<ConditionMatch> {
     let (kind, status) = text.split_once('=').unwrap_or((text, "True"));
     serde_json::from_value(json!({"type": kind, "status": status}))
@@ -64,11 +70,17 @@ pub async fn run(target: &Target, options: RepairOptions) -> Result<()> {
     let findings =
         drover_repairer::run(&management.client, &Options { namespace, cluster, dry_run, defaults }, Timestamp::now())
             .await?;
+    let missing_manager = management.missing_manager().await?;
+    if let Some(why) = &missing_manager {
+        say!("warning: {why}");
+    }
     if output.is_json() {
         return terminal::print_json(&findings);
     }
     if findings.is_empty() {
-        return terminal::print("No Machine needs repair.");
+        let outcome =
+            missing_manager.map_or("No Machine needs repair.", |_| "Whether a Machine needs repair is unknown.");
+        return terminal::print(outcome);
     }
     let rows = findings.into_iter().map(|found| {
         let action = match found.decision {

@@ -31,7 +31,7 @@ impl Progress {
             bar
         });
         if bar.is_none() {
-            eprintln!("{message}");
+            say!("{message}");
         }
         Self { bar, began, shown: (message, began) }
     }
@@ -50,7 +50,7 @@ impl Progress {
         match &self.bar {
             Some(bar) => bar.set_message(message),
             None if message != self.shown.0 && self.shown.1.elapsed() >= PLAIN_PACE => {
-                eprintln!("  {message}");
+                say!("  {message}");
                 self.shown = (message, Instant::now());
             }
             None => {}
@@ -62,7 +62,7 @@ impl Progress {
         let line = format!("✓ {what} ({:.1}s)", self.began.elapsed().as_secs_f32());
         match &self.bar {
             Some(bar) => bar.println(line),
-            None => eprintln!("{line}"),
+            None => say!("{line}"),
         }
     }
 }
@@ -75,10 +75,10 @@ impl Drop for Progress {
 
 /// Fails unless the person agrees.
 pub fn confirm(question: &str) -> Result<()> {
-    eprint!("{question} [y/N] ");
+    write!(std::io::stderr(), "{question} [y/N] ")?;
     let mut answer = String::new();
     if std::io::stdin().read_line(&mut answer)? == 0 {
-        eprintln!();
+        say!("");
         bail!(WrongCall("nobody answered, so nothing was changed; pass --yes to go on without asking".into()));
     }
     if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {

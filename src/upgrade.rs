@@ -114,7 +114,7 @@ pub async fn run(target: &Target, name: &str, options: UpgradeOptions) -> Result
         upgrade.check(&steps, &releases, &ignored.collect::<Vec<_>>()).await?
     };
     let warnings = crate::versions::warnings([options.to]);
-    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    warnings.iter().for_each(|warning| say!("warning: {warning}"));
     match () {
         () if options.output.is_json() => {
             terminal::print_json(&json!({"steps": steps, "problems": problems, "warnings": warnings}))?
@@ -148,7 +148,7 @@ pub async fn run(target: &Target, name: &str, options: UpgradeOptions) -> Result
     let result = upgrade.run(&steps, &mut show).await;
     drop(progress);
     result.map_err(|error| anyhow::anyhow!("{error:#}\nRun this command again to go on."))?;
-    eprintln!("Cluster {name} is at {}.", options.to);
+    say!("Cluster {name} is at {}.", options.to);
     Ok(())
 }
 

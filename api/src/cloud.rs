@@ -94,6 +94,9 @@ pub struct GceVm {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(length(max = 32), inner(length(max = 63)))]
     pub network_tags: Vec<String>,
+    /// Lets pods reach the metadata service, and so read the user data and the VM's credentials. Default: false.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pod_metadata_access: bool,
     /// GPUs to attach, for machine types that do not come with them.
     #[serde(skip_serializing_if = "is_default")]
     pub gpus: Option<Gpus>,

@@ -43,7 +43,7 @@ pub struct ClusterSpec {
     /// Adds workers to a control plane that was made elsewhere, with kubeadm. It cannot change.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub existing: Option<Existing>,
-    /// Nothing ends this cluster while it is set, not even deleting its namespace.
+    /// Nothing ends this cluster while it is set, not even deleting its namespace or its pools.
     #[serde(default, skip_serializing_if = "is_default")]
     pub deletion_protection: bool,
     /// Stops all action on this cluster and its Machines, deletion included.
@@ -168,6 +168,9 @@ pub struct ClusterStatus {
     /// The cloud account that the cluster was made in. Credentials for another are refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub account: Option<String>,
+    /// For an `existing` cluster: the uid of its namespace kube-system. A kubeconfig for another cluster is refused.
+    #[serde(rename = "clusterUID", skip_serializing_if = "Option::is_none")]
+    pub cluster_uid: Option<String>,
     /// Whether this Cluster is stored in the cluster that it describes, which then cannot be deleted.
     #[serde(skip_serializing_if = "is_default")]
     pub hosts_manager: bool,
@@ -210,6 +213,11 @@ impl Cluster {
 
     pub fn verdict(&self) -> Option<Verdict> {
         Verdict::read(&self.status.as_ref()?.conditions)
+    }
+
+    /// The Secret that holds the cloud's credentials, if one does.
+    pub fn credentials_secret(&self) -> Option<&str> {
+        if let Some(Credentials::SecretRef(named)) = &self.spec.credentials { Some(&named.name) } else { None }
     }
 
     /// The Secret that holds the administrator's kubeconfig.

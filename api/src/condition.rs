@@ -10,6 +10,10 @@ pub const STALLED: &str = "Stalled";
 
 /// The reason of a Machine whose VM has ended without drover's asking.
 pub const VM_GONE: &str = "VmGone";
+/// The reason of a control plane Machine that neither the manager nor the load balancers can reach.
+pub const API_SERVER_DOWN: &str = "ApiServerDown";
+/// The `observedGeneration` that the API server fills in until the manager has reported. Helm and Flux wait on it.
+pub const NOT_OBSERVED: i64 = -1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -56,6 +56,7 @@ fn finish<K: CustomResourceExt>(columns: &[Value], add_rules: fn(&mut Value)) ->
     let conditions = &mut schema["properties"]["status"]["properties"]["conditions"];
     conditions["x-kubernetes-list-type"] = json!("map");
     conditions["x-kubernetes-list-map-keys"] = json!(["type"]);
+    schema["properties"]["status"]["default"] = json!({"observedGeneration": crate::NOT_OBSERVED});
     add_rules(schema);
     crd.sort_all_objects();
     crd

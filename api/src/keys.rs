@@ -7,10 +7,14 @@ pub const DEPLOYMENT_LABEL: &str = "cluster.drover.dev/deployment-name";
 pub const SET_LABEL: &str = "cluster.drover.dev/set-name";
 /// On the Secrets that drover makes for a cluster.
 pub const CLUSTER_ID_LABEL: &str = "cluster.drover.dev/cluster-id";
-/// On the Secrets that hold launches, which are the only ones that the manager watches.
+/// On the Secrets that hold launches.
 pub const LAUNCH_LABEL: &str = "cluster.drover.dev/launch";
+/// On the Secrets that Clusters name. The manager watches them, so that it uses a new value at once.
+pub const IN_USE_LABEL: &str = "cluster.drover.dev/in-use";
 /// On a Secret that `create cluster` made up for a Cluster, and that goes with it.
 pub const MADE_FOR_LABEL: &str = "cluster.drover.dev/made-for";
+/// Kubernetes' own, on a Node.
+pub const INSTANCE_TYPE_LABEL: &str = "node.kubernetes.io/instance-type";
 
 /// Picks a Machine for the next scale-down.
 pub const DELETE_MACHINE: &str = "cluster.drover.dev/delete-machine";
@@ -55,6 +59,8 @@ pub const POLICY_BEFORE: &str = "cluster.drover.dev/policy-before-upgrade";
 pub const CERTIFICATES_EXPIRE: &str = "cluster.drover.dev/certificates-expire";
 /// How many VMs a Machine has given up under its own name.
 pub const VMS_REPLACED: &str = "cluster.drover.dev/vms-replaced";
+/// On a Node: its boot script has run all of `bootstrap.postCommands`.
+pub const BOOTED: &str = "cluster.drover.dev/booted";
 /// On a Node that drover is draining.
 pub const DRAIN: &str = "cluster.drover.dev/drain";
 /// On the pod that updates a Node: the version that it installs.
@@ -90,9 +96,21 @@ pub fn lease(scope: Option<&str>) -> (&str, &'static str) {
     scope.map_or(("kube-system", "drover-manager"), |namespace| (namespace, "drover-namespace-manager"))
 }
 
+const USED_BY: &str = "cluster.drover.dev/used-by-";
+
 /// The finalizer and label by which a cluster keeps a Secret that it needs.
 pub fn used_by(cluster_id: &str) -> String {
-    format!("{}/used-by-{cluster_id}", crate::GROUP)
+    format!("{USED_BY}{cluster_id}")
+}
+
+/// The ids of the clusters that keep this Secret.
+pub fn users(secret: &ObjectMeta) -> impl Iterator<Item = &str> {
+    secret.finalizers.iter().flatten().filter_map(|finalizer| finalizer.strip_prefix(USED_BY))
+}
+
+/// Whether a label or an annotation is one of drover's own. Hooks are not.
+pub fn is_own(key: &str) -> bool {
+    key.split_once('/').is_some_and(|(prefix, _)| prefix == crate::GROUP)
 }
 
 /// The tags by which clouds, Kubernetes and drover tell whose a VM is. The CRDs refuse the same.

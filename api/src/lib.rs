@@ -22,6 +22,7 @@ mod kubeadm;
 pub mod list;
 mod machine;
 mod machine_status;
+pub mod manifest;
 pub mod names;
 pub mod pki;
 mod pool;
@@ -31,6 +32,7 @@ mod repair;
 mod revision;
 mod rollout;
 mod rules;
+pub mod stored;
 pub mod validate;
 mod version;
 

@@ -79,9 +79,16 @@ pub enum UpdatePolicy {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct MachineDeletion {
-    /// How long a drain may take before drover goes on without it. Default: a blocked drain waits, and says for what.
+    /// How long a drain may take before drover goes on without it. Default: 0s, which is no limit.
     #[serde(skip_serializing_if = "is_default")]
     pub drain_timeout: Option<Span>,
+}
+
+impl MachineDeletion {
+    /// The longest that a drain may take, if there is a limit.
+    pub fn drain_limit(&self) -> Option<crate::SignedDuration> {
+        self.drain_timeout.map(|timeout| timeout.0).filter(|limit| limit.is_positive())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -199,7 +206,7 @@ pub struct Bootstrap {
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), inner(length(max = 16384)))]
     pub pre_commands: Vec<String>,
-    /// Shell commands to run as root after kubeadm.
+    /// Shell commands to run as root after kubeadm. The Machine is Ready only once all have succeeded.
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(length(max = 64), inner(length(max = 16384)))]
     pub post_commands: Vec<String>,
@@ -243,9 +250,10 @@ impl Machine {
         asked.max(done).unwrap_or(0).saturating_add(1)
     }
 
-    /// Whether its VM has ever been a Node.
+    /// Whether its VM has ever been a Node, and finished its boot.
     pub fn has_joined(&self) -> bool {
-        self.vm_id().is_some() && (self.state() != Some(State::Pending) || self.node_name().is_some())
+        let has_node = || self.node_name().is_some() && !self.record().is_some_and(|record| record.reports_boot);
+        self.vm_id().is_some() && (self.state() != Some(State::Pending) || has_node())
     }
 
     /// How far its deletion has come.

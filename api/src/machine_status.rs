@@ -27,7 +27,7 @@ pub struct MachineStatus {
     /// The operation that is running, or else the last one.
     #[serde(skip_serializing_if = "is_default")]
     pub last_operation: Option<Operation>,
-    /// Why the Machine has failed for good. It is set only when the state is Failed.
+    /// Why the Machine has failed. It is set only when the phase is Failed.
     #[serde(skip_serializing_if = "is_default")]
     pub failure_message: Option<String>,
     /// What the VM has.

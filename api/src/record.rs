@@ -7,9 +7,12 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 
-use crate::{Applied, Cluster, Fingerprint, Machine, Method, Step, is_default, keys, names};
+use crate::{
+    Applied, Cluster, Fingerprint, Machine, Method, State, Step, is_default, keys, names,
+    stored::{self, Unreadable},
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -34,6 +37,9 @@ pub struct ClusterRecord {
     /// The Cluster is stored in the cluster that it describes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub hosts_manager: bool,
+    /// For an `existing` cluster: the uid of its namespace `kube-system`, which tells it from any other.
+    #[serde(default, rename = "clusterUID", skip_serializing_if = "is_default")]
+    pub cluster_uid: Option<String>,
 }
 
 impl ClusterRecord {
@@ -45,28 +51,38 @@ impl ClusterRecord {
 impl Cluster {
     const SEED_LENGTH: usize = 10;
 
-    /// The record as it is stored, unless it is missing or another Cluster's.
+    /// The record as it is stored, unless it is missing, unreadable or another Cluster's.
     pub fn stored_record(&self) -> Option<ClusterRecord> {
-        read::<ClusterRecord>(&self.metadata).filter(|record| self.owns_id(&record.id))
+        let record: ClusterRecord = stored::annotation(&self.metadata, keys::RECORD)?.ok()?;
+        self.owns_id(&record.id).then_some(record)
     }
 
-    /// The stored record; or else its mirror in status, which `kubectl replace` spares; or else a new one.
+    /// The stored record, or else its mirror in status, which `kubectl replace` spares.
+    ///
+    /// `None` for a new Cluster, and for one that has lost both. Until the manager has told which, it has no id.
+    pub fn known_record(&self) -> Option<ClusterRecord> {
+        if let Some(record) = self.stored_record() {
+            return Some(record);
+        }
+        if newer_format(&self.metadata).is_some() {
+            return None;
+        }
+        let status = self.status.as_ref()?;
+        Some(ClusterRecord {
+            id: status.id.clone().filter(|id| self.owns_id(id))?,
+            provisioned: status.provisioned,
+            initialized: status.initialized,
+            account: status.account.clone(),
+            hosts_manager: status.hosts_manager,
+            cluster_uid: status.cluster_uid.clone(),
+            relisted: status.relist.as_ref().map_or(0, |relist| relist.requests),
+            ..Default::default()
+        })
+    }
+
+    /// The known record, or else the one that a new Cluster begins with.
     pub fn record(&self) -> ClusterRecord {
-        let mirrored = || {
-            let status = self.status.as_ref()?;
-            let id = status.id.clone().filter(|id| self.owns_id(id))?;
-            let relisted = status.relist.as_ref().map_or(0, |relist| relist.requests);
-            Some(ClusterRecord {
-                id,
-                provisioned: status.provisioned,
-                initialized: status.initialized,
-                account: status.account.clone(),
-                hosts_manager: status.hosts_manager,
-                relisted,
-                ..Default::default()
-            })
-        };
-        self.stored_record().or_else(mirrored).unwrap_or_else(|| {
+        self.known_record().unwrap_or_else(|| {
             let seed = names::digest(&[&self.uid().unwrap_or_default()], Self::SEED_LENGTH);
             // Requests that came with the manifest were made of some other cluster.
             ClusterRecord { id: self.id_from(&seed), relisted: self.spec.relist.requests, ..Default::default() }
@@ -78,7 +94,8 @@ impl Cluster {
         format!("{seed}{}", names::digest(&[seed, &self.namespace().unwrap_or_default(), &self.name_any()], 14))
     }
 
-    fn owns_id(&self, id: &str) -> bool {
+    /// Whether an id was made for a Cluster of this namespace and name.
+    pub fn owns_id(&self, id: &str) -> bool {
         // An id reaches tags, filters and paths.
         id.bytes().all(|letter| letter.is_ascii_lowercase() || letter.is_ascii_digit())
             && id.get(..Self::SEED_LENGTH).is_some_and(|seed| self.id_from(seed) == id)
@@ -108,6 +125,12 @@ pub struct MachineRecord {
     /// The last request for a repair that has been answered.
     #[serde(default, skip_serializing_if = "is_default")]
     pub repairs: u32,
+    /// Its boot script tells the Node when it has finished, and the Machine has not joined until then.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reports_boot: bool,
+    /// The stored record is gone, and the status does not show what the VM has. Such a record is never stored.
+    #[serde(skip)]
+    pub is_lost: bool,
 }
 
 /// An update that is under way, or that failed. It is frozen when it begins, so that a later edit waits its turn.
@@ -165,16 +188,21 @@ impl MachineRecord {
 }
 
 impl Machine {
-    /// The record as it is stored, unless it is missing or another Machine's.
+    /// The record as it is stored, unless it is missing, unreadable or another Machine's.
     pub fn stored_record(&self) -> Option<MachineRecord> {
-        read::<MachineRecord>(&self.metadata).filter(|record| self.metadata.name.as_ref() == Some(&record.machine))
+        let record: MachineRecord = stored::annotation(&self.metadata, keys::RECORD)?.ok()?;
+        (self.metadata.name.as_ref() == Some(&record.machine)).then_some(record)
     }
 
     /// The stored record, or else what its mirror in status tells. `None` if drover launched no VM for this Machine.
     pub fn record(&self) -> Option<MachineRecord> {
         self.stored_record().or_else(|| {
             let provider_id = self.vm_id()?.into();
-            let applied = self.status.as_ref()?.applied.clone()?;
+            let status = self.status.as_ref()?;
+            let mirror = status.applied.clone()?;
+            // The spec stands for what the VM has only if the checksum in status proves it.
+            let applied = Fingerprint { version: mirror.version, ..Fingerprint::of(&self.spec.config) };
+            let is_proven = applied.checksum() == mirror.checksum && status.in_progress.is_none();
             Some(MachineRecord {
                 machine: self.name_any(),
                 provider_id,
@@ -182,17 +210,26 @@ impl Machine {
                 update: None,
                 repairs: self.spec.repair.map_or(0, |asked| asked.requests),
                 launched_at: self.creation_timestamp()?.0,
-                vm_type: applied.vm_type,
-                image_id: applied.image_id,
-                zone: applied.failure_domain,
-                applied: Fingerprint { version: applied.version, ..Fingerprint::of(&self.spec.config) },
+                vm_type: mirror.vm_type,
+                image_id: mirror.image_id,
+                zone: mirror.failure_domain,
+                applied,
+                reports_boot: status.state == Some(State::Pending)
+                    && !self.spec.config.bootstrap.post_commands.is_empty(),
+                is_lost: !is_proven || newer_format(&self.metadata).is_some(),
             })
         })
     }
 }
 
-pub(crate) fn read<T: DeserializeOwned>(meta: &kube::core::ObjectMeta) -> Option<T> {
-    serde_json::from_str(keys::annotation(meta, keys::RECORD)?).ok()
+/// Says so if a newer drover wrote the object's record, which this one must then leave as it is.
+pub fn newer_format(meta: &kube::core::ObjectMeta) -> Option<String> {
+    match stored::annotation::<serde::de::IgnoredAny>(meta, keys::RECORD)? {
+        Err(why @ Unreadable::Newer(_)) => {
+            Some(format!("the annotation {} cannot be read: {why}; run that drover again", keys::RECORD))
+        }
+        _ => None,
+    }
 }
 
 #[cfg(test)]
@@ -200,10 +237,10 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{ClusterStatus, to_json};
+    use crate::ClusterStatus;
 
     fn cluster(namespace: &str, name: &str, uid: &str, record: Option<&ClusterRecord>) -> Cluster {
-        let annotations = record.map(|record| json!({keys::RECORD: to_json(record).to_string()}));
+        let annotations = record.map(|record| json!({keys::RECORD: stored::write(record)}));
         let metadata = json!({"namespace": namespace, "name": name, "uid": uid, "annotations": annotations});
         serde_json::from_value(json!({"metadata": metadata, "spec": {"provider": {"local": {}}}})).unwrap()
     }

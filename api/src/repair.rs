@@ -15,7 +15,7 @@ pub struct RepairPolicy {
     /// How long after its launch a VM may take to join. Default: the repairer's flag, which is 15m.
     #[serde(skip_serializing_if = "is_default")]
     pub join_timeout: Option<Span>,
-    /// With more Machines down than this, none is repaired. One always is. Default: the repairer's flag, which is 40%.
+    /// With more Machines down than this in the pool, their zone or the cluster, none is repaired. One always is. Default: the repairer's flag, which is 40%.
     #[serde(skip_serializing_if = "is_default")]
     pub max_unhealthy: Option<Amount>,
     /// What to try, in order. An empty list turns repair off. Default: the repairer's flag, which is Reboot, then Recreate.

@@ -4,7 +4,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use crate::{Fingerprint, MachineDeployment, MachineSet, PoolSpec, is_default, keys, names};
+use crate::{Fingerprint, MachineDeployment, MachineSet, PoolSpec, Span, is_default, keys, names, stored};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -22,6 +22,16 @@ pub struct RevisionRecord {
     /// The deployment's retry annotation, as it was when this rollout began or was last retried.
     #[serde(skip_serializing_if = "is_default")]
     pub retry: Option<String>,
+    /// How long its rollout has been without progress, so that a restarted manager goes on counting.
+    #[serde(skip_serializing_if = "is_default")]
+    pub waited: Option<Waited>,
+}
+
+/// The time that a rollout has spent at one step.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Waited {
+    pub step: usize,
+    pub time: Span,
 }
 
 impl MachineSet {
@@ -30,8 +40,13 @@ impl MachineSet {
         keys::annotation(&self.metadata, keys::REVISION).and_then(|number| number.parse().ok()).unwrap_or_default()
     }
 
+    pub fn stored_record(&self) -> Option<RevisionRecord> {
+        stored::annotation(&self.metadata, keys::RECORD)?.ok()
+    }
+
+    /// The stored record, or an empty one until its deployment has rebuilt it.
     pub fn record(&self) -> RevisionRecord {
-        crate::record::read(&self.metadata).unwrap_or_default()
+        self.stored_record().unwrap_or_default()
     }
 
     /// Whether the set records what the deployment now asks for, leaving aside what applies live.
@@ -48,8 +63,17 @@ impl MachineDeployment {
 
     /// The same template always gives the same name, so that a repeated create makes no second set.
     pub fn set_name(&self, now: Timestamp) -> String {
+        self.name_for(&self.spec.pool, self.restart_due(now))
+    }
+
+    /// Whether a set has the template that it was named after.
+    pub fn has_named(&self, set: &MachineSet) -> bool {
+        set.metadata.name == Some(self.name_for(&set.spec.pool, set.record().restart_after))
+    }
+
+    fn name_for(&self, pool: &PoolSpec, restart_after: Option<Timestamp>) -> String {
         let name = self.name_any();
-        names::child(&name, &names::digest(&[&name, &identity(&self.spec.pool, self.restart_due(now))], 5))
+        names::child(&name, &names::digest(&[&name, &identity(pool, restart_after)], 5))
     }
 }
 

@@ -5,9 +5,12 @@ use serde_json::{Value, json};
 use crate::{Network, Version, cel::*, names::MAX_NAME};
 
 const LABEL_KEY: &str = "^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$";
+/// A prefix is a DNS name, in which no dot stands beside another dot or a dash.
+const BAD_PREFIX: &str = "([-.][.]|[.]-).*/";
 const LABEL_VALUE: &str = "^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$";
 const LABEL_HINT: &str = "use letters and digits, with - _ or . between them";
 const IS_CONTROL_PLANE: &str = "(has(self.role) && self.role == 'ControlPlane')";
+const TIME: &str = "^(19[7-9]|2[0-9][0-9])[0-9]-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}([.][0-9]{1,9})?(Z|[-+][01][0-9]:[0-5][0-9])$";
 const NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
 
 pub fn cluster(root: &mut Value) {
@@ -34,6 +37,7 @@ pub fn cluster(root: &mut Value) {
     one_of(provider, &["aws", "gce", "local", "sim"]);
     frozen(provider);
     cloud(spec);
+    not_zero(at(spec, "relist.duration"), "would call the cloud without a pause; allow some time, such as 15m");
 
     let ranges = [("podCIDR", Network::DEFAULT_PODS, 8, 24), ("serviceCIDR", Network::DEFAULT_SERVICES, 12, 28)];
     for (field, default, widest, narrowest) in ranges {
@@ -153,11 +157,12 @@ pub fn deployment(root: &mut Value) {
     let zero = |field| format!("has(self.{field}) && string(self.{field}).matches('^0+%?$')");
     let stuck = format!("!({} && {})", zero("maxSurge"), zero("maxUnavailable"));
     check(at(root, "spec.rollout"), &stuck, "maxSurge and maxUnavailable are both 0, so nothing could move; raise one");
-    check_value(
+    not_zero(
         at(root, "spec.rollout.progressDeadline"),
-        "self.matches('[1-9]')",
         "would fail every rollout at once; allow some time, such as 20m",
     );
+    // The API server takes more spellings of a time, and more years, than drover can read.
+    at(root, "spec.rollout.restartAfter")["pattern"] = json!(TIME);
     let odd = "!has(self.template.spec.role) || self.template.spec.role != 'ControlPlane' || !has(self.replicas) || self.replicas in [1, 3, 5]";
     let message = "a control plane needs a majority; set replicas to 1, 3 or 5";
     push(at(root, "spec"), json!({"rule": odd, "message": message, "fieldPath": ".replicas"}));
@@ -171,6 +176,12 @@ fn pool(root: &mut Value) {
     labels(at(spec, "template.metadata.labels"));
     labels(at(spec, "selector.matchLabels"));
     qualified_keys(at(spec, "template.metadata.annotations"));
+    check(
+        at(spec, "template.metadata.annotations"),
+        &format!("self.all(key, !key.startsWith('{}/'))", crate::GROUP),
+        "annotations under cluster.drover.dev/ are drover's own, and cannot be in a template; remove them",
+    );
+    not_zero(at(spec, "repair.joinTimeout"), "would replace every new VM at once; allow some time, such as 15m");
     at(spec, "repair.steps")["x-kubernetes-list-type"] = json!("set");
     let domains = at(spec, "failureDomains");
     domains["x-kubernetes-list-type"] = json!("set");
@@ -221,7 +232,11 @@ fn config(spec: &mut Value) {
     let taints = at(spec, "node.taints");
     taints["x-kubernetes-list-type"] = json!("map");
     taints["x-kubernetes-list-map-keys"] = json!(["key", "effect"]);
-    matches(at(taints, "key"), LABEL_KEY, &format!("is not a taint key; {LABEL_HINT}, as in example.com/gpu"));
+    check_value(
+        at(taints, "key"),
+        &format!("self.matches('{LABEL_KEY}') && !self.matches('{BAD_PREFIX}')"),
+        &format!("is not a taint key; {LABEL_HINT}, as in example.com/gpu"),
+    );
     matches(at(taints, "value"), LABEL_VALUE, &format!("is not a taint value; {LABEL_HINT}"));
 
     let files = at(spec, "bootstrap.files");
@@ -235,6 +250,7 @@ fn config(spec: &mut Value) {
     let arguments = at(spec, "bootstrap.kubeletArgs");
     flags(arguments, 1024);
     check(arguments, "!('provider-id' in self)", "drover sets provider-id itself; remove it");
+    kubelet_labels(arguments);
     // The kubelet's flags pass through an environment file, which systemd splits at spaces and unquotes.
     let plain = r"^[^[:space:][:cntrl:]\\x22\\x27\\x5c]*$";
     matches(
@@ -242,6 +258,24 @@ fn config(spec: &mut Value) {
         plain,
         "cannot reach the kubelet; remove spaces, quotes and backslashes",
     );
+}
+
+/// A kubelet exits if it is told to give itself a label of Kubernetes' own, but for a few.
+fn kubelet_labels(arguments: &mut Value) {
+    const OWN: &str = "(^|,)([^=,/]*[.])?(kubernetes|k8s)[.]io/";
+    const ALLOWED: &str = "(^|,)(([^=,/]*[.])?(kubelet|node)[.]kubernetes[.]io/|kubernetes[.]io/(hostname|arch|os)=\
+                           |beta[.]kubernetes[.]io/(arch|os|instance-type)=\
+                           |(topology|failure-domain[.]beta)[.]kubernetes[.]io/(zone|region)=)";
+    let count = |pattern: &str| format!("size(self['node-labels'].findAll('{pattern}'))");
+    check(
+        arguments,
+        &format!("!('node-labels' in self) || {} == {}", count(OWN), count(ALLOWED)),
+        "node-labels has a label under kubernetes.io or k8s.io that a kubelet may not set; put it in node.labels",
+    );
+}
+
+fn not_zero(duration: &mut Value, hint: &str) {
+    check_value(duration, "self.matches('[1-9]')", hint);
 }
 
 fn flags(map: &mut Value, value_length: u32) {
@@ -275,4 +309,6 @@ fn qualified_keys(map: &mut Value) {
     let message =
         format!("a key is not valid; {LABEL_HINT}, at most 63 after an optional prefix, as in example.com/tier");
     check(map, &format!("self.all(key, key.matches('{LABEL_KEY}'))"), &message);
+    let message = "a key's prefix is not a DNS name; write it as in example.com/tier";
+    check(map, &format!("self.all(key, !key.matches('{BAD_PREFIX}'))"), message);
 }

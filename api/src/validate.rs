@@ -5,7 +5,10 @@ use std::sync::LazyLock;
 use kube::core::cel::Validator;
 use serde_json::{Map, Value};
 
-use crate::{API_VERSION, crd};
+use crate::{API_VERSION, crd, keys};
+
+/// A file with more mistakes than this is the wrong file, and listing them all would only take time.
+pub const MOST_PROBLEMS: usize = 20;
 
 static CRDS: LazyLock<Vec<Value>> = LazyLock::new(crd::all);
 
@@ -28,9 +31,8 @@ pub fn problems(object: &Value) -> Vec<String> {
 
     let schema = crd::schema(crd);
     let mut found = Vec::new();
-    let mut body = object.as_object().cloned().unwrap_or_default();
-    body.retain(|field, _| !["apiVersion", "kind", "metadata", "status"].contains(&field.as_str()));
-    check_fields(schema, &body, "", &mut found);
+    check_fields(schema, object.as_object().unwrap_or(&Map::new()), "", &mut found);
+    found.extend(bounds_problem(object));
     // Rules assume the right shape.
     if found.is_empty()
         && let Err(errors) = Validator::new().validate(schema, object, None)
@@ -43,6 +45,49 @@ pub fn problems(object: &Value) -> Vec<String> {
     found
 }
 
+/// What the admission policy `drover-autoscaler-bounds` would refuse.
+fn bounds_problem(object: &Value) -> Option<String> {
+    let [least, most] =
+        [keys::AUTOSCALER_MINIMUM, keys::AUTOSCALER_MAXIMUM].map(|key| object["metadata"]["annotations"][key].as_str());
+    let number = |bound: Option<&str>| bound?.parse::<u32>().ok();
+    let is_sound =
+        least.or(most).is_none() || number(least).zip(number(most)).is_some_and(|(least, most)| least <= most);
+    (!is_sound).then(|| {
+        format!(
+            "metadata.annotations: cluster-api-autoscaler-node-group-min-size and -max-size are {} and {}; give both as \
+             whole numbers, with min no more than max, or remove both",
+            least.unwrap_or("unset"),
+            most.unwrap_or("unset")
+        )
+    })
+}
+
+/// The fields of any object's metadata that the API server does not know, each as `field: cause`.
+pub fn metadata_problems(object: &Value) -> Vec<String> {
+    const KNOWN: [&str; 15] = [
+        "annotations",
+        "creationTimestamp",
+        "deletionGracePeriodSeconds",
+        "deletionTimestamp",
+        "finalizers",
+        "generateName",
+        "generation",
+        "labels",
+        "managedFields",
+        "name",
+        "namespace",
+        "ownerReferences",
+        "resourceVersion",
+        "selfLink",
+        "uid",
+    ];
+    let fields = object["metadata"].as_object().into_iter().flat_map(Map::keys);
+    let unknown = fields.filter(|name| !KNOWN.contains(&name.as_str())).take(MOST_PROBLEMS);
+    unknown
+        .map(|name| format!("metadata.{name}: there is no such field{}", suggestion(name, KNOWN.into_iter())))
+        .collect()
+}
+
 fn is_name(name: &str) -> bool {
     let is_label = |label: &str| {
         let allowed = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '-';
@@ -52,6 +97,9 @@ fn is_name(name: &str) -> bool {
 }
 
 fn check(schema: &Value, value: &Value, path: &str, found: &mut Vec<String>) {
+    if found.len() >= MOST_PROBLEMS {
+        return;
+    }
     let wanted = schema["type"].as_str().unwrap_or_default();
     let measured = match (wanted, value) {
         ("object", Value::Object(fields)) => {
@@ -81,6 +129,12 @@ fn check(schema: &Value, value: &Value, path: &str, found: &mut Vec<String>) {
             found.push(format!("{path}: {size}{unit} is too many; the most is {most}"));
         }
     }
+    if let (Some(pattern), Some(text)) = (schema["pattern"].as_str(), value.as_str())
+        && regex::Regex::new(pattern).is_ok_and(|pattern| !pattern.is_match(text))
+    {
+        // Only times have a pattern.
+        found.push(format!("{path}: {value} is not a time from 1970 to 2999; write it as 2027-01-31T12:00:00Z"));
+    }
     if let Some(choices) = schema["enum"].as_array().filter(|choices| !choices.contains(value)) {
         let choices: Vec<_> = choices.iter().filter_map(Value::as_str).collect();
         found.push(format!("{path}: {value} is not one of {}", choices.join(", ")));
@@ -94,6 +148,12 @@ fn check_fields(schema: &Value, fields: &Map<String, Value>, prefix: &str, found
         }
     }
     for (name, value) in fields {
+        if found.len() >= MOST_PROBLEMS {
+            return;
+        }
+        if prefix.is_empty() && ["apiVersion", "kind", "metadata", "status"].contains(&name.as_str()) {
+            continue;
+        }
         match schema["properties"].get(name).or(schema.get("additionalProperties")) {
             Some(field) => check(field, value, &format!("{prefix}{name}"), found),
             None => {

@@ -14,7 +14,7 @@ pub struct Version {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not a Kubernetes version; write all three numbers, as in v1.34.3")]
+#[error("{0:?} is not a Kubernetes release; write all three numbers and no more, as in v1.34.3")]
 pub struct BadVersion(String);
 
 impl Version {
@@ -43,6 +43,14 @@ impl Version {
     }
 }
 
+impl Version {
+    /// The release that a kubelet or an API server reports, which may be a pre-release of it.
+    pub fn reported(text: &str) -> Result<Self, BadVersion> {
+        text.split_once('-').map_or(text, |(release, _)| release).parse()
+    }
+}
+
+/// Reads a version that someone asks for. A pre-release is refused, since drover would install the release instead.
 impl FromStr for Version {
     type Err = BadVersion;
 
@@ -52,7 +60,8 @@ impl FromStr for Version {
             let (minor, patch) = numbers.strip_prefix("1.")?.split_once('.')?;
             Some(Self::new(minor.parse().ok()?, patch.parse().ok()?))
         };
-        parse().ok_or_else(|| BadVersion(text.into()))
+        let is_pre_release = ["-alpha", "-beta", "-rc"].iter().any(|stage| text.contains(stage));
+        parse().filter(|_| !is_pre_release).ok_or_else(|| BadVersion(text.into()))
     }
 }
 

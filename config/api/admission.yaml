@@ -104,3 +104,80 @@ metadata:
 spec:
   policyName: drover-keep-api
   validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: drover-keep-machines
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [cluster.drover.dev]
+      apiVersions: ["*"]
+      operations: [DELETE]
+      resources: [clusters, machinesets, machines]
+  variables:
+  - name: orphans
+    expression: >-
+      request.options.?propagationPolicy.orValue('') == 'Orphan' || request.options.?orphanDependents.orValue(false)
+  # The collector's user differs between clusters. It is told by its options: it names both a uid and a policy.
+  - name: isCollector
+    expression: request.options.?preconditions.?uid.hasValue() && request.options.?propagationPolicy.hasValue()
+  - name: hasPool
+    expression: oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.apiVersion.startsWith('cluster.drover.dev/'))
+  validations:
+  - expression: request.resource.resource == 'machinesets' || !variables.orphans
+    reason: Forbidden
+    message: >-
+      --cascade=orphan cannot keep the VMs of a Cluster or a Machine; hand a cluster over with `drover move`,
+      or delete without that flag to end them
+  # An owner that is deleted or restored is no reason to end a VM. drover deletes a pool's Machines itself.
+  - expression: "!(variables.isCollector && variables.hasPool)"
+    reason: Forbidden
+    message: a pool's sets and Machines are not garbage collected; to delete one, leave out the propagation policy or the uid
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: drover-keep-machines
+spec:
+  policyName: drover-keep-machines
+  validationActions: [Deny]
+---
+# One pool with bad bounds stops the cluster autoscaler for its whole cluster.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: drover-autoscaler-bounds
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups: [cluster.drover.dev]
+      apiVersions: ["*"]
+      operations: [CREATE, UPDATE]
+      resources: [machinedeployments, machinesets]
+  variables:
+  # The bounds after the change, and before it; each as [min, max], with "unset" for one that is missing.
+  - name: states
+    expression: >-
+      [object, oldObject].map(pool, pool == null ? ['unset', 'unset'] : ['min', 'max'].map(bound, string(
+      pool.metadata.?annotations[?('cluster.drover.dev/cluster-api-autoscaler-node-group-' + bound + '-size')].orValue('unset'))))
+  - name: bounds
+    expression: variables.states[0]
+  validations:
+  - expression: >-
+      variables.bounds == variables.states[1] || variables.bounds == ['unset', 'unset'] ||
+      (variables.bounds.all(bound, bound.matches('^[0-9]{1,9}$')) && int(variables.bounds[0]) <= int(variables.bounds[1]))
+    messageExpression: >-
+      'the annotations cluster-api-autoscaler-node-group-min-size and -max-size are ' + variables.bounds.join(' and ') +
+      '; give both as whole numbers, with min no more than max, or remove both'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: drover-autoscaler-bounds
+spec:
+  policyName: drover-autoscaler-bounds
+  validationActions: [Deny]

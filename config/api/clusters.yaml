@@ -167,7 +167,9 @@ spec:
                 - message: "set exactly one of: ambient, secretRef, assumeRole, impersonate"
                   rule: "(has(self.ambient) ? 1 : 0) + (has(self.secretRef) ? 1 : 0) + (has(self.assumeRole) ? 1 : 0) + (has(self.impersonate) ? 1 : 0) == 1"
               deletionProtection:
-                description: Nothing ends this cluster while it is set, not even deleting its namespace.
+                description: >-
+                  Nothing ends this cluster while it is set, not even deleting its namespace or
+                  its pools.
                 type: boolean
               existing:
                 description: >-
@@ -391,6 +393,9 @@ spec:
                       rule: >-
                         self != '' &&
                         self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+                    - message: would call the cloud without a pause; allow some time, such as 15m
+                      messageExpression: "'\"' + self + '\" would call the cloud without a pause; allow some time, such as 15m'"
+                      rule: self.matches('[1-9]')
                   pruneRequest:
                     description: >-
                       The value of `requests` whose relist ends all strays, even young ones and
@@ -455,12 +460,17 @@ spec:
             - message: network.serviceCIDR cannot change; create a new object
               rule: "(has(self.network) && has(self.network.serviceCIDR) ? self.network.serviceCIDR : '10.96.0.0/12') == (has(oldSelf.network) && has(oldSelf.network.serviceCIDR) ? oldSelf.network.serviceCIDR : '10.96.0.0/12')"
           status:
+            default:
+              observedGeneration: -1
             description: What drover last saw of the cluster.
             properties:
               account:
                 description: >-
                   The cloud account that the cluster was made in. Credentials for another are
                   refused.
+                type: string
+              clusterUID:
+                description: "For an `existing` cluster: the uid of its namespace kube-system. A kubeconfig for another cluster is refused."
                 type: string
               conditions:
                 description: Ready means that the cluster's API server answers.

@@ -294,8 +294,14 @@ spec:
                       rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
                     - message: drover sets provider-id itself; remove it
                       rule: "!('provider-id' in self)"
+                    - message: >-
+                        node-labels has a label under kubernetes.io or k8s.io that a kubelet may not
+                        set; put it in node.labels
+                      rule: "!('node-labels' in self) || size(self['node-labels'].findAll('(^|,)([^=,/]*[.])?(kubernetes|k8s)[.]io/')) == size(self['node-labels'].findAll('(^|,)(([^=,/]*[.])?(kubelet|node)[.]kubernetes[.]io/|kubernetes[.]io/(hostname|arch|os)=|beta[.]kubernetes[.]io/(arch|os|instance-type)=|(topology|failure-domain[.]beta)[.]kubernetes[.]io/(zone|region)=)'))"
                   postCommands:
-                    description: Shell commands to run as root after kubeadm.
+                    description: >-
+                      Shell commands to run as root after kubeadm. The Machine is Ready only once all
+                      have succeeded.
                     items:
                       maxLength: 16384
                       type: string
@@ -326,7 +332,7 @@ spec:
                 description: How the Machine is taken out of service.
                 properties:
                   drainTimeout:
-                    description: "How long a drain may take before drover goes on without it. Default: a blocked drain waits, and says for what."
+                    description: "How long a drain may take before drover goes on without it. Default: 0s, which is no limit."
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -365,6 +371,8 @@ spec:
                       rule: >-
                         self.all(key,
                         key.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                    - message: a key's prefix is not a DNS name; write it as in example.com/tier
+                      rule: self.all(key, !key.matches('([-.][.]|[.]-).*/'))
                   taints:
                     description: >-
                       Taints of the Node, there from the moment that it registers. Taints that others
@@ -388,7 +396,7 @@ spec:
                               example.com/gpu
                             messageExpression: "'\"' + self + '\" is not a taint key; use letters and digits, with - _ or . between them, as in example.com/gpu'"
                             rule: >-
-                              self.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
+                              self.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$') && !self.matches('([-.][.]|[.]-).*/')
                         value:
                           description: The taint's value.
                           maxLength: 63
@@ -532,6 +540,9 @@ spec:
                           type: string
                         maxItems: 32
                         type: array
+                      podMetadataAccess:
+                        description: "Lets pods reach the metadata service, and so read the user data and the VM's credentials. Default: false."
+                        type: boolean
                       serviceAccount:
                         description: "The e-mail address of the VM's service account, which gets the scope cloud-platform. Default: none."
                         maxLength: 254
@@ -611,6 +622,8 @@ spec:
             - message: providerID cannot be changed or removed; keep it, or use kubectl apply
               rule: "!has(oldSelf.providerID) || (has(self.providerID) && (self.providerID in ['', oldSelf.providerID] || oldSelf.providerID == ''))"
           status:
+            default:
+              observedGeneration: -1
             description: What drover last saw of the VM and its Node.
             properties:
               addresses:
@@ -696,7 +709,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               failureMessage:
-                description: Why the Machine has failed for good. It is set only when the state is Failed.
+                description: Why the Machine has failed. It is set only when the phase is Failed.
                 type: string
               inProgress:
                 description: What is being applied.

@@ -132,8 +132,11 @@ spec:
                       rule: >-
                         self != '' &&
                         self.matches('^([0-9]{1,5}h)?([0-9]{1,6}m)?([0-9]{1,8}s)?([0-9]{1,8}ms)?$')
+                    - message: would replace every new VM at once; allow some time, such as 15m
+                      messageExpression: "'\"' + self + '\" would replace every new VM at once; allow some time, such as 15m'"
+                      rule: self.matches('[1-9]')
                   maxUnhealthy:
-                    description: "With more Machines down than this, none is repaired. One always is. Default: the repairer's flag, which is 40%."
+                    description: "With more Machines down than this in the pool, their zone or the cluster, none is repaired. One always is. Default: the repairer's flag, which is 40%."
                     maxLength: 8
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
@@ -190,6 +193,8 @@ spec:
                       rule: >-
                         self.all(key,
                         key.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                    - message: a key's prefix is not a DNS name; write it as in example.com/tier
+                      rule: self.all(key, !key.matches('([-.][.]|[.]-).*/'))
                 type: object
               template:
                 description: What each Machine is made from.
@@ -210,6 +215,12 @@ spec:
                           rule: >-
                             self.all(key,
                             key.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                        - message: a key's prefix is not a DNS name; write it as in example.com/tier
+                          rule: self.all(key, !key.matches('([-.][.]|[.]-).*/'))
+                        - message: >-
+                            annotations under cluster.drover.dev/ are drover's own, and cannot be in a
+                            template; remove them
+                          rule: self.all(key, !key.startsWith('cluster.drover.dev/'))
                       labels:
                         additionalProperties:
                           maxLength: 63
@@ -228,6 +239,8 @@ spec:
                           rule: >-
                             self.all(key,
                             key.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                        - message: a key's prefix is not a DNS name; write it as in example.com/tier
+                          rule: self.all(key, !key.matches('([-.][.]|[.]-).*/'))
                     type: object
                   spec:
                     description: The spec of each Machine.
@@ -471,8 +484,14 @@ spec:
                               rule: self.all(flag, flag.matches('^[a-z][-a-z0-9]{0,62}$'))
                             - message: drover sets provider-id itself; remove it
                               rule: "!('provider-id' in self)"
+                            - message: >-
+                                node-labels has a label under kubernetes.io or k8s.io that a kubelet may not
+                                set; put it in node.labels
+                              rule: "!('node-labels' in self) || size(self['node-labels'].findAll('(^|,)([^=,/]*[.])?(kubernetes|k8s)[.]io/')) == size(self['node-labels'].findAll('(^|,)(([^=,/]*[.])?(kubelet|node)[.]kubernetes[.]io/|kubernetes[.]io/(hostname|arch|os)=|beta[.]kubernetes[.]io/(arch|os|instance-type)=|(topology|failure-domain[.]beta)[.]kubernetes[.]io/(zone|region)=)'))"
                           postCommands:
-                            description: Shell commands to run as root after kubeadm.
+                            description: >-
+                              Shell commands to run as root after kubeadm. The Machine is Ready only once all
+                              have succeeded.
                             items:
                               maxLength: 16384
                               type: string
@@ -492,7 +511,7 @@ spec:
                         description: How the Machine is taken out of service.
                         properties:
                           drainTimeout:
-                            description: "How long a drain may take before drover goes on without it. Default: a blocked drain waits, and says for what."
+                            description: "How long a drain may take before drover goes on without it. Default: 0s, which is no limit."
                             maxLength: 32
                             type: string
                             x-kubernetes-validations:
@@ -522,6 +541,8 @@ spec:
                               rule: >-
                                 self.all(key,
                                 key.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                            - message: a key's prefix is not a DNS name; write it as in example.com/tier
+                              rule: self.all(key, !key.matches('([-.][.]|[.]-).*/'))
                           taints:
                             description: >-
                               Taints of the Node, there from the moment that it registers. Taints that others
@@ -545,7 +566,7 @@ spec:
                                       example.com/gpu
                                     messageExpression: "'\"' + self + '\" is not a taint key; use letters and digits, with - _ or . between them, as in example.com/gpu'"
                                     rule: >-
-                                      self.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
+                                      self.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$') && !self.matches('([-.][.]|[.]-).*/')
                                 value:
                                   description: The taint's value.
                                   maxLength: 63
@@ -666,6 +687,9 @@ spec:
                                   type: string
                                 maxItems: 32
                                 type: array
+                              podMetadataAccess:
+                                description: "Lets pods reach the metadata service, and so read the user data and the VM's credentials. Default: false."
+                                type: boolean
                               serviceAccount:
                                 description: "The e-mail address of the VM's service account, which gets the scope cloud-platform. Default: none."
                                 maxLength: 254
@@ -749,6 +773,8 @@ spec:
             - template
             type: object
           status:
+            default:
+              observedGeneration: -1
             description: What drover last saw of the Machines.
             properties:
               availableReplicas:

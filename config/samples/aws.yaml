@@ -4,6 +4,7 @@ kind: Cluster
 metadata:
   name: shop
 spec:
+  deletionProtection: true
   provider:
     aws:
       region: eu-west-1

@@ -4,6 +4,7 @@ kind: Cluster
 metadata:
   name: lab
 spec:
+  deletionProtection: true
   provider:
     gce: {project: my-project, region: europe-west1, networkProject: my-host-project, subnetwork: clusters}
   credentials:

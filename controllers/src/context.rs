@@ -9,6 +9,8 @@ use kube::{Api, Client};
 use parking_lot::Mutex;
 
 use crate::{
+    cluster::NamedSecret,
+    failures::Failures,
     group,
     launch::Launch,
     pool,
@@ -27,6 +29,8 @@ pub struct Context {
     pub sets: Store<MachineSet>,
     pub machines: Store<Machine>,
     pub launches: Store<Launch>,
+    pub named_secrets: Store<NamedSecret>,
+    pub failures: Failures,
     pub queues: Queues,
     pub events: Events,
     pub sites: Mutex<HashMap<Key, Arc<Site>>>,
@@ -47,21 +51,33 @@ pub struct Queues {
     pub vms: Arc<Queue>,
     pub relist: Arc<Queue>,
     pub control_plane: Arc<Queue>,
-    pub capacity: Arc<Queue>,
+    pub deployment_capacity: Arc<Queue>,
+    pub set_capacity: Arc<Queue>,
 }
 
 impl Context {
     pub fn new(client: Client, connector: Arc<dyn Connector>, programs: NodePrograms) -> Self {
-        let [cluster, deployment, set, machine, launch, vms, relist, control_plane, capacity] =
-            ["cluster", "deployment", "set", "machine", "launch", "vms", "relist", "control-plane", "capacity"]
-                .map(Queue::new);
+        let queues = Queues {
+            cluster: Queue::new("cluster"),
+            deployment: Queue::new("deployment"),
+            set: Queue::new("set"),
+            machine: Queue::new("machine"),
+            launch: Queue::new("launch"),
+            vms: Queue::new("vms"),
+            relist: Queue::new("relist"),
+            control_plane: Queue::new("control-plane"),
+            deployment_capacity: Queue::new("capacity"),
+            set_capacity: Queue::new("capacity"),
+        };
         Self {
             clusters: Store::new(client.clone()),
             deployments: Store::new(client.clone()),
             sets: Store::new(client.clone()),
             machines: Store::new(client.clone()),
             launches: Store::new(client.clone()),
-            queues: Queues { cluster, deployment, set, machine, launch, vms, relist, control_plane, capacity },
+            named_secrets: Store::new(client.clone()),
+            failures: Failures::default(),
+            queues,
             events: Events::start(client.clone()),
             sites: Mutex::default(),
             sessions: Shared::new(),
@@ -84,8 +100,18 @@ impl Context {
     }
 
     pub fn has_machine_for(&self, cluster: &Key, provider_id: &str) -> bool {
-        let machines = self.machines.all_in(&group::vm(&names::vm_identity(provider_id).unwrap_or_default()));
-        machines.iter().any(|machine| Key::beside(&machine.metadata, &machine.spec.cluster_name) == *cluster)
+        !self.machines_for(cluster, provider_id).is_empty()
+    }
+
+    /// Whether a Machine has this VM in its record, which a mere copy of a Machine has not.
+    pub fn is_recorded(&self, cluster: &Key, provider_id: &str) -> bool {
+        self.machines_for(cluster, provider_id).iter().any(|machine| machine.record().is_some())
+    }
+
+    fn machines_for(&self, cluster: &Key, provider_id: &str) -> Vec<Arc<Machine>> {
+        let mut machines = self.machines.all_in(&group::vm(&names::vm_identity(provider_id).unwrap_or_default()));
+        machines.retain(|machine| Key::beside(&machine.metadata, &machine.spec.cluster_name) == *cluster);
+        machines
     }
 
     pub fn secrets(&self, namespace: &str) -> Api<Secret> {

@@ -21,6 +21,7 @@ mod client;
 mod cluster;
 mod context;
 mod control_plane;
+mod failures;
 mod group;
 mod launch;
 mod lease;
@@ -74,6 +75,7 @@ pub async fn run(
         cx.sets.follow(namespace),
         cx.machines.follow(namespace),
         cx.launches.follow(namespace),
+        cx.named_secrets.follow(namespace),
         start,
     );
 }

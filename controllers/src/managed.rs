@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_api::{keys, to_json};
+use drover_api::{keys, stored};
 use kube::core::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -22,12 +22,12 @@ pub struct Managed {
 
 impl Managed {
     pub fn of(meta: &ObjectMeta) -> Self {
-        keys::annotation(meta, keys::MANAGED).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+        stored::annotation(meta, keys::MANAGED).and_then(Result::ok).unwrap_or_default()
     }
 
     /// The annotation's value; `None` if there is nothing to note.
     pub fn note(&self) -> Option<String> {
-        (*self != Self::default()).then(|| to_json(self).to_string())
+        (*self != Self::default()).then(|| stored::write(self))
     }
 }
 

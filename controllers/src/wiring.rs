@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use drover_api::{Cluster, Machine, MachineDeployment, MachineSet, names};
+use drover_api::{Cluster, Machine, MachineDeployment, MachineSet, keys, names};
 use futures::FutureExt;
 use kube::core::ObjectMeta;
 
 use crate::{
-    cluster,
+    cluster::{self, NamedSecret},
     context::Context,
+    failures,
     group::{self, cluster_of},
     launch::{self, Launch},
     machine, pool,
@@ -32,26 +33,50 @@ pub fn connect(cx: &Arc<Context>) {
     listen(cx, &cx.machines, machine_changed);
     let own = cx.clone();
     cx.launches.on_change(move |change| launch_changed(&own, change));
+    let own = cx.clone();
+    cx.named_secrets.on_change(move |change| secret_changed(&own, change));
 }
 
 pub fn start(cx: &Arc<Context>) {
-    fn run<F>(cx: &Arc<Context>, queue: &Queue, reconcile: fn(Arc<Context>, Key) -> F)
-    where
+    /// The controller's errors show on the object in `store`, and `changed` wakes whoever reports on that.
+    fn run<K: Reported, F>(
+        cx: &Arc<Context>,
+        queue: &Queue,
+        reconcile: fn(Arc<Context>, Key) -> F,
+        store: fn(&Context) -> &Store<K>,
+        changed: fn(&Context, &Key),
+    ) where
         F: Future<Output = Result<Next>> + Send + 'static,
     {
-        let cx = cx.clone();
-        queue.start(move |key| reconcile(cx.clone(), key).boxed());
+        let (cx, controller) = (cx.clone(), queue.name);
+        queue.start(move |key| {
+            let cx = cx.clone();
+            async move {
+                let run = Box::pin(reconcile(cx.clone(), key.clone()));
+                failures::report(&cx.failures, store(&cx), &key, controller, run, || changed(&cx, &key)).await
+            }
+            .boxed()
+        });
     }
     let queues = &cx.queues;
-    run(cx, &queues.cluster, cluster::reconcile);
-    run(cx, &queues.deployment, pool::reconcile_deployment);
-    run(cx, &queues.set, pool::reconcile_set);
-    run(cx, &queues.machine, machine::reconcile);
-    run(cx, &queues.launch, launch::reconcile);
-    run(cx, &queues.vms, vms::reconcile);
-    run(cx, &queues.relist, crate::relist::reconcile);
-    run(cx, &queues.control_plane, crate::control_plane::reconcile);
-    run(cx, &queues.capacity, pool::capacity::reconcile);
+    let wake_cluster = |cx: &Context, key: &Key| cx.queues.cluster.wake(key);
+    let wake_deployment = |cx: &Context, key: &Key| cx.queues.deployment.wake(key);
+    let wake_set = |cx: &Context, key: &Key| cx.queues.set.wake(key);
+    let wake_machine = |cx: &Context, key: &Key| cx.queues.machine.wake(key);
+    let wake_waiting = |cx: &Context, key: &Key| {
+        cx.queues.cluster.wake(key);
+        wake_unbound(cx, key);
+    };
+    run(cx, &queues.cluster, cluster::reconcile, |cx| &cx.clusters, wake_cluster);
+    run(cx, &queues.deployment, pool::reconcile_deployment, |cx| &cx.deployments, wake_deployment);
+    run(cx, &queues.set, pool::reconcile_set, |cx| &cx.sets, wake_set);
+    run(cx, &queues.machine, machine::reconcile, |cx| &cx.machines, wake_machine);
+    run(cx, &queues.launch, launch::reconcile, |cx| &cx.clusters, wake_waiting);
+    run(cx, &queues.vms, vms::reconcile, |cx| &cx.clusters, wake_cluster);
+    run(cx, &queues.relist, crate::relist::reconcile, |cx| &cx.clusters, wake_cluster);
+    run(cx, &queues.control_plane, crate::control_plane::reconcile, |cx| &cx.clusters, wake_cluster);
+    run(cx, &queues.deployment_capacity, pool::capacity::of_deployment, |cx| &cx.deployments, wake_deployment);
+    run(cx, &queues.set_capacity, pool::capacity::of_set, |cx| &cx.sets, wake_set);
 
     wake_all(&queues.cluster, cx.clusters.keys());
     wake_all(&queues.launch, cx.clusters.keys());
@@ -59,7 +84,7 @@ pub fn start(cx: &Arc<Context>) {
     wake_all(&queues.machine, cx.machines.keys());
     wake_all(&queues.set, cx.sets.keys());
     wake_all(&queues.deployment, cx.deployments.keys());
-    wake_all(&queues.capacity, [cx.deployments.keys(), cx.sets.keys()].concat());
+    wake_all(&queues.set_capacity, cx.sets.keys());
 }
 
 fn wake_all(queue: &Arc<Queue>, keys: Vec<Key>) {
@@ -79,7 +104,8 @@ pub fn wake_pools(cx: &Context, cluster: &Key) {
     let members = group::cluster(cluster);
     wake_all(&cx.queues.set, cx.sets.keys_in(&members));
     wake_all(&cx.queues.deployment, cx.deployments.keys_in(&members));
-    wake_all(&cx.queues.capacity, [cx.deployments.keys_in(&members), cx.sets.keys_in(&members)].concat());
+    wake_all(&cx.queues.set_capacity, cx.sets.keys_in(&members));
+    wake_all(&cx.queues.deployment_capacity, cx.deployments.keys_in(&members));
 }
 
 pub fn wake_control_plane(cx: &Context, cluster: &Key) {
@@ -124,20 +150,39 @@ fn deployment_changed(cx: &Context, change: &Change<MachineDeployment>) {
     {
         cx.queues.control_plane.wake(&Key::beside(&control_plane.metadata, &control_plane.spec.pool.cluster_name));
     }
-    pool_changed(cx, change, |deployment| &deployment.spec.pool.cluster_name);
+    if has_gone(change) {
+        let labelled = group::deployment(&change.key);
+        wake_all(&cx.queues.set, cx.sets.keys_in(&labelled));
+        wake_all(&cx.queues.machine, cx.machines.keys_in(&labelled));
+    }
+    pool_changed(cx, change, &cx.queues.deployment_capacity, |deployment| &deployment.spec.pool.cluster_name);
 }
 
 fn set_changed(cx: &Context, change: &Change<MachineSet>) {
     cx.queues.set.wake(&change.key);
-    entries(change).filter_map(|entry| owner(entry_meta(entry))).for_each(|key| cx.queues.deployment.wake(&key));
-    pool_changed(cx, change, |set| &set.spec.pool.cluster_name);
+    for meta in entries(change).map(entry_meta) {
+        let deployments = owner(meta).into_iter().chain(labelled(meta, keys::DEPLOYMENT_LABEL));
+        deployments.for_each(|key| cx.queues.deployment.wake(&key));
+    }
+    if let Some(before) = change.before.as_ref().filter(|_| has_gone(change)) {
+        let own = group::owner(Some(change.key.namespace()), entry_meta(before).uid.as_deref());
+        wake_all(&cx.queues.machine, cx.machines.keys_in(&own));
+    }
+    pool_changed(cx, change, &cx.queues.set_capacity, |set| &set.spec.pool.cluster_name);
 }
 
-fn pool_changed<K: Stored>(cx: &Context, change: &Change<K>, cluster_name: fn(&K) -> &String) {
+/// Whether the object has gone, even if another has taken its name.
+fn has_gone<K: Stored>(change: &Change<K>) -> bool {
+    let [before, after] =
+        [&change.before, &change.after].map(|entry| entry.as_ref().map(|entry| &entry_meta(entry).uid));
+    before.is_some() && before != after
+}
+
+fn pool_changed<K: Stored>(cx: &Context, change: &Change<K>, capacity: &Arc<Queue>, cluster_name: fn(&K) -> &String) {
     if change.states().any(|pool| pool::capacity::is_autoscaled(pool.meta()))
         && change.alters(|pool| (pool.meta().generation, pool.meta().annotations.clone()))
     {
-        cx.queues.capacity.wake(&change.key);
+        capacity.wake(&change.key);
     }
     declaration_changed(cx, change, cluster_name);
     let ((None, Some(entry)) | (Some(entry), None)) = (&change.before, &change.after) else { return };
@@ -162,10 +207,14 @@ fn machine_changed(cx: &Context, change: &Change<Machine>) {
     METRICS.count_machine(change);
     declaration_changed(cx, change, |machine| &machine.spec.cluster_name);
     cx.queues.machine.wake(&change.key);
-    for set in entries(change).filter_map(|entry| owner(entry_meta(entry))) {
-        match cx.sets.get(&set).and_then(|set| owner(&set.metadata)) {
+    for meta in entries(change).map(entry_meta) {
+        let set = owner(meta).or_else(|| labelled(meta, keys::SET_LABEL));
+        match set.as_ref().and_then(|set| owner(&cx.sets.get(set)?.metadata)) {
             Some(deployment) => cx.queues.deployment.wake(&deployment),
-            None => cx.queues.set.wake(&set),
+            None => {
+                set.iter().for_each(|set| cx.queues.set.wake(set));
+                labelled(meta, keys::DEPLOYMENT_LABEL).iter().for_each(|key| cx.queues.deployment.wake(key));
+            }
         }
     }
     let Some(entry) = entries(change).last() else { return };
@@ -200,12 +249,34 @@ fn launch_changed(cx: &Context, change: &Change<Launch>) {
     }
 }
 
+/// A Secret that has been mended is used at once, even if the old value still half works.
+fn secret_changed(cx: &Context, change: &Change<NamedSecret>) {
+    if change.before.is_none() || !change.alters(|secret| secret.digest.clone()) {
+        return;
+    }
+    let neighbours = cx.clusters.keys().into_iter().filter(|cluster| cluster.namespace() == change.key.namespace());
+    for (cluster, site) in neighbours.filter_map(|key| cx.cluster(&key)) {
+        let is_kubeconfig = cluster.kubeconfig_secret() == change.key.name();
+        if is_kubeconfig || cluster.credentials_secret() == Some(change.key.name()) {
+            site.forget_credentials(cx);
+        }
+        if is_kubeconfig {
+            site.reconnect(cx);
+        }
+    }
+}
+
+/// The pool that one of an object's labels names.
+pub fn labelled(meta: &ObjectMeta, label: &str) -> Option<Key> {
+    keys::label(meta, label).map(|name| Key::beside(meta, name))
+}
+
 fn entries<K>(change: &Change<K>) -> impl Iterator<Item = &Entry<K>> {
     change.before.iter().chain(&change.after)
 }
 
 pub fn owner(meta: &ObjectMeta) -> Option<Key> {
-    let uid = drover_api::keys::owner_uid(meta)?;
+    let uid = keys::owner_uid(meta)?;
     let owner = meta.owner_references.iter().flatten().find(|owner| owner.uid == uid)?;
     Some(Key::beside(meta, &owner.name))
 }

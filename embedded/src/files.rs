@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use drover_api::stored;
 use serde::{Serialize, de::DeserializeOwned};
 
 /// Makes a directory, and any missing parents, that only this user can enter.
@@ -35,9 +36,22 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let read = || match fs::read(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => anyhow::Ok(None),
-        bytes => Ok(Some(serde_json::from_slice(&bytes?)?)),
+    read_with(path, |text| Ok(serde_json::from_str(text)?))
+}
+
+/// Writes state that a later drover must be able to read, and so names the version of its format.
+pub fn write_state(path: &Path, value: &impl Serialize) -> Result<()> {
+    write_private(path, stored::write(value).as_bytes())
+}
+
+pub fn read_state<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    read_with(path, |text| Ok(stored::read(text)?))
+}
+
+fn read_with<T>(path: &Path, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+    let read = || match fs::read_to_string(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        text => parse(&text?).map(Some),
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }

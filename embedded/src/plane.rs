@@ -46,7 +46,7 @@ impl Plane {
     /// The plane under `home`, if one was ever made there.
     pub fn find(home: &Path) -> Result<Option<Self>> {
         let directory = home.join("plane");
-        Ok(files::read_json(&directory.join("settings.json"))?.map(|settings| Self { directory, settings }))
+        Ok(files::read_state(&directory.join("settings.json"))?.map(|settings| Self { directory, settings }))
     }
 
     pub async fn find_or_create(home: &Path, cache: &Cache, kubernetes_version: &str) -> Result<Self> {
@@ -64,7 +64,7 @@ impl Plane {
             fs::set_permissions(into, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
             pki::generate(into)?;
             write_kubeconfig(into, &settings)?;
-            files::write_json(&into.join("settings.json"), &settings)
+            files::write_state(&into.join("settings.json"), &settings)
         };
         files::build_once(&directory, create).await?;
         Ok(Self::find(home)?.unwrap_or(Self { directory, settings }))
@@ -88,6 +88,11 @@ impl Plane {
         Daemon::new(name, &self.directory)
     }
 
+    /// The first of etcd and the API server that is not running.
+    pub fn stopped_server(&self) -> Option<&'static str> {
+        ["etcd", "kube-apiserver"].into_iter().find(|name| self.daemon(name).running().is_none())
+    }
+
     /// Starts etcd and the API server where they are not running, and waits until they serve.
     pub async fn start(&self, cache: &Cache) -> Result<()> {
         let Settings { kubernetes_version, etcd_version, api_port, etcd_port, etcd_peer_port, .. } = &self.settings;
@@ -102,6 +107,7 @@ impl Plane {
              --heartbeat-interval=20 --election-timeout=200 --snapshot-count=10000 --quota-backend-bytes=8589934592"
         );
         let store = self.daemon("etcd");
+        store.require_ports(&[*etcd_port, *etcd_peer_port])?;
         store.start(&etcd.join("etcd"), flags.split(' '))?;
         store.wait_until(async || tokio::net::TcpStream::connect(("127.0.0.1", *etcd_port)).await.is_ok()).await?;
 
@@ -116,6 +122,7 @@ impl Plane {
              --shutdown-send-retry-after --shutdown-watch-termination-grace-period=1s"
         );
         let server = self.daemon("kube-apiserver");
+        server.require_ports(&[*api_port])?;
         server.start(&kubernetes.join("kube-apiserver"), flags.split(' '))?;
         let authority = reqwest::Certificate::from_pem(&fs::read(self.directory.join("ca.crt"))?)?;
         let http = reqwest::Client::builder()

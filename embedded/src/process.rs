@@ -71,6 +71,16 @@ impl Daemon {
         files::read_json::<Identity>(&self.file("pid")).ok().flatten().filter(Identity::is_alive)
     }
 
+    /// Fails if it is about to start, and something else listens on one of its ports.
+    pub fn require_ports(&self, ports: &[u16]) -> Result<()> {
+        for port in ports.iter().filter(|_| self.running().is_none()) {
+            TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).with_context(|| {
+                format!("{} needs port {port}; stop what has it, which `ss -ltnp sport = :{port}` shows", self.name)
+            })?;
+        }
+        Ok(())
+    }
+
     /// Starts it unless it is running.
     pub fn start<A: AsRef<OsStr>>(&self, program: &Path, arguments: impl IntoIterator<Item = A>) -> Result<()> {
         if self.running().is_some() {
@@ -88,9 +98,14 @@ impl Daemon {
             .envs(crate::home().map(|home| ("DROVER_HOME", home)))
             .envs(crate::cache().map(|cache| ("DROVER_CACHE", cache)));
         let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
-        let child = child.context("cannot run setsid; install util-linux")?;
+        let mut child = child.context("cannot run setsid; install util-linux")?;
         let identity = child.id().and_then(|pid| Identity::of(pid.try_into().ok()?));
-        identity.map_or(Ok(()), |identity| files::write_json(&self.file("pid"), &identity))
+        let noted = identity.map_or(Ok(()), |identity| files::write_json(&self.file("pid"), &identity));
+        if noted.is_err() {
+            // Nothing could stop it later.
+            child.start_kill().with_context(|| format!("cannot stop {}", self.name))?;
+        }
+        noted
     }
 
     /// Waits until `is_ready` says so, and fails as soon as the process has died.

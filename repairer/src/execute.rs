@@ -1,7 +1,7 @@
 //! Stores the requests. Each write names the version that was read, so runs that overlap cannot both ask.
 
 use anyhow::{Context, Result};
-use drover_api::{Machine, RepairAction, Timestamp, keys, patch_as, to_json, warning};
+use drover_api::{Machine, RepairAction, Timestamp, keys, patch_as, stored, warning};
 use k8s_openapi::api::{core::v1::ObjectReference, events::v1::Event};
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -17,13 +17,15 @@ pub async fn ask(client: &Client, pool: &Pool, plan: &mut Plan, now: Timestamp) 
     let overtaken = || Decision::Wait("it has changed since it was read, so the next run decides".into());
     // The streak first, so that a run that is cut short cannot recreate without counting.
     let longest = plan.streaks.iter().flatten().max_by_key(|streak| streak.count);
-    let may_recreate = match (&pool.owner, longest) {
+    let counted = match (&pool.owner, longest) {
         (Some(owner), Some(streak)) => {
-            patch(client, owner, json!({"metadata": {"annotations": {keys::RECREATIONS: to_json(streak).to_string()}}}))
-                .await?
+            patch(client, owner, json!({"metadata": {"annotations": {keys::RECREATIONS: stored::write(streak)}}})).await
         }
-        _ => true,
+        _ => Ok(true),
     };
+    let may_recreate = matches!(counted, Ok(true));
+    // A write that is refused keeps no other Machine from being repaired.
+    let mut outcome = counted.map(drop);
     for ((machine, finding), streak) in pool.down.iter().zip(&mut plan.findings).zip(&plan.streaks) {
         let action = match finding.decision {
             Decision::Reboot => RepairAction::Reboot,
@@ -34,17 +36,18 @@ pub async fn ask(client: &Client, pool: &Pool, plan: &mut Plan, now: Timestamp) 
         streak
             .iter()
             .filter(|_| pool.owner.is_none())
-            .for_each(|streak| annotations[keys::RECREATIONS] = json!(to_json(streak).to_string()));
+            .for_each(|streak| annotations[keys::RECREATIONS] = json!(stored::write(streak)));
         let requests = machine.next_repair_request();
         let request = json!({"metadata": {"annotations": annotations}, "spec": {"repair": {"action": action, "requests": requests}}});
         let target = ObjectReference { resource_version: machine.resource_version(), ..machine.object_ref(&()) };
-        if (may_recreate || action == RepairAction::Reboot) && patch(client, &target, request).await? {
-            tell(client, machine, finding, action, now).await?;
-        } else {
-            finding.decision = overtaken();
+        let may_ask = may_recreate || action == RepairAction::Reboot;
+        match if may_ask { patch(client, &target, request).await } else { Ok(false) } {
+            Ok(true) => tell(client, machine, finding, action, now).await,
+            Ok(false) => finding.decision = overtaken(),
+            Err(error) => outcome = outcome.and(Err(error)),
         }
     }
-    Ok(())
+    outcome
 }
 
 /// Returns whether the object was still as it was read.
@@ -59,17 +62,8 @@ async fn patch(client: &Client, object: &ObjectReference, mut patch: Value) -> R
     }
 }
 
-async fn tell(
-    client: &Client,
-    machine: &Machine,
-    finding: &Finding,
-    action: RepairAction,
-    now: Timestamp,
-) -> Result<()> {
+/// An Event is only for people to read, so a repair goes on without it.
+async fn tell(client: &Client, machine: &Machine, finding: &Finding, action: RepairAction, now: Timestamp) {
     let event = warning(machine, NAME, &format!("{action:?}Requested"), &finding.finding, now);
-    let created =
-        Api::<Event>::namespaced(client.clone(), &finding.namespace).create(&PostParams::default(), &event).await;
-    created
-        .map(drop)
-        .with_context(|| format!("Machine {} is being repaired, but its Event cannot be recorded", finding.machine))
+    let _ = Api::<Event>::namespaced(client.clone(), &finding.namespace).create(&PostParams::default(), &event).await;
 }

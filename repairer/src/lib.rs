@@ -3,11 +3,13 @@
 //! `observe` reads the objects, `plan` decides for one pool at a time, and `execute` stores the requests.
 
 mod execute;
+mod lease;
 mod observe;
 mod plan;
 
 use anyhow::Result;
 use drover_api::{Amount, ConditionMatch, RepairAction, RepairPolicy, Span, Timestamp};
+pub use lease::manager;
 pub use plan::{Decision, Finding};
 
 /// The settings of pools that leave them out, and of lone Machines.

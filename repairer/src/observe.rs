@@ -1,17 +1,23 @@
 //! Reads the objects, and keeps only what the plan needs: of the Machines that are well, just their number.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, ensure};
 use drover_api::{
-    Cluster, Fingerprint, Machine, MachineDeployment, MachineSet, PoolSpec, READY, SignedDuration, Timestamp, Truth,
+    Cluster, Fingerprint, Machine, MachineDeployment, MachineSet, PoolSpec, READY, State, Timestamp, Truth,
     find_condition, keys, list,
 };
-use k8s_openapi::api::{coordination::v1::Lease, core::v1::ObjectReference};
-use kube::{Api, Client, Resource, ResourceExt, api::ListParams};
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::{Client, Resource, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
 
-use crate::{Options, Policy, plan};
+use crate::{
+    Options, Policy, manager,
+    plan::{self, Symptom},
+};
 
 /// The Machines that are judged together: those of a deployment or a lone set, or a cluster's lone ones of one role.
 pub struct Pool {
@@ -23,10 +29,40 @@ pub struct Pool {
     pub policy: Policy,
     /// Why nothing may be repaired.
     pub hold: Option<String>,
+    /// Says so if the cluster does not answer.
+    pub unreachable: Option<String>,
+    pub census: Arc<Census>,
     /// Since when the cluster has answered. No Machine is blamed for the time before.
     pub answers_since: Timestamp,
     pub size: usize,
     pub down: Vec<Machine>,
+}
+
+/// A cluster's Machines that have joined, across its pools.
+#[derive(Clone, Debug, Default)]
+pub struct Census {
+    pub cluster: Count,
+    pub zones: HashMap<String, Count>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Count {
+    pub size: usize,
+    pub down: usize,
+}
+
+impl Census {
+    fn add(&mut self, machine: &Machine, is_down: bool) {
+        let in_zone = zone(machine).map(|zone| self.zones.entry(zone.into()).or_default());
+        for count in in_zone.into_iter().chain([&mut self.cluster]) {
+            count.size += 1;
+            count.down += usize::from(is_down);
+        }
+    }
+}
+
+pub fn zone(machine: &Machine) -> Option<&str> {
+    machine.status.as_ref()?.applied.as_ref()?.failure_domain.as_deref()
 }
 
 async fn each<K>(client: &Client, options: &Options, field: &str, mut visit: impl FnMut(K)) -> Result<()>
@@ -47,24 +83,9 @@ where
     listed.map(drop).with_context(|| format!("cannot list the {}s", K::kind(&())))
 }
 
-async fn has_manager(client: &Client, scope: Option<&str>, now: Timestamp) -> Result<bool> {
-    // The manager's clock and ours may differ.
-    const SLACK: SignedDuration = SignedDuration::from_secs(5);
-    let (namespace, name) = keys::lease(scope);
-    let lease = Api::<Lease>::namespaced(client.clone(), namespace)
-        .get_opt(name)
-        .await
-        .context("cannot read the manager's Lease")?;
-    let lapses = lease
-        .and_then(|lease| lease.spec)
-        .filter(|spec| spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty()));
-    let lapses = lapses
-        .and_then(|spec| Some(spec.renew_time?.0 + SignedDuration::from_secs(spec.lease_duration_seconds?.into())));
-    Ok(lapses.is_some_and(|lapses| now < lapses + SLACK))
-}
-
 struct Surroundings {
     hold: Option<String>,
+    unreachable: Option<String>,
     answers_since: Timestamp,
 }
 
@@ -79,13 +100,15 @@ fn surroundings(cluster: &Cluster, has_manager: bool) -> Surroundings {
         () if !has_manager => Some("the manager is not running, so the Machine's status may be stale".into()),
         () if cluster.is_paused() => Some(format!("Cluster {name} is paused")),
         () if cluster.metadata.deletion_timestamp.is_some() => Some(format!("Cluster {name} is being deleted")),
-        // Before its first answer, a first control plane Machine that never came up is what to repair.
-        () if ready.is_none() && (cluster.record().initialized || cluster.spec.existing.is_some()) => {
-            Some(format!("Cluster {name} cannot be reached"))
-        }
         () => None,
     };
-    Surroundings { hold, answers_since: ready.map(|ready| ready.last_transition_time.0).unwrap_or_default() }
+    // Before its first answer, a first control plane Machine that never came up is what to repair.
+    let is_silent = ready.is_none() && (cluster.record().initialized || cluster.spec.existing.is_some());
+    Surroundings {
+        hold,
+        unreachable: is_silent.then(|| format!("Cluster {name} cannot be reached")),
+        answers_since: ready.map(|ready| ready.last_transition_time.0).unwrap_or_default(),
+    }
 }
 
 pub async fn pools(client: &Client, options: &Options, now: Timestamp) -> Result<Vec<Pool>> {
@@ -105,10 +128,7 @@ pub async fn pools(client: &Client, options: &Options, now: Timestamp) -> Result
     for cluster in &clusters {
         let namespace = cluster.namespace().unwrap_or_default();
         if !managed.contains_key(&namespace) {
-            managed.insert(
-                namespace.clone(),
-                has_manager(client, Some(&namespace), now).await? || has_manager(client, None, now).await?,
-            );
+            managed.insert(namespace.clone(), manager(client, &namespace, now).await?.is_some());
         }
         places.insert((cluster.namespace(), cluster.name_any()), surroundings(cluster, managed[&namespace]));
     }
@@ -122,6 +142,8 @@ pub async fn pools(client: &Client, options: &Options, now: Timestamp) -> Result
             template: String::new(),
             policy,
             hold,
+            unreachable: place.and_then(|place| place.unreachable.clone()),
+            census: Arc::default(),
             answers_since,
             size: 0,
             down: Vec::new(),
@@ -167,6 +189,8 @@ pub async fn pools(client: &Client, options: &Options, now: Timestamp) -> Result
         })
         .collect();
 
+    let mut censuses = HashMap::<_, Census>::new();
+    let cluster_of = |machine: &Machine| (machine.namespace(), machine.spec.cluster_name.clone());
     let sort = |mut machine: Machine| {
         let pool = match keys::owner_uid(machine.meta()) {
             Some(set) => pool_of_set.get(set).and_then(|pool| pools.get_mut(&(machine.namespace(), pool.to_string()))),
@@ -180,11 +204,24 @@ pub async fn pools(client: &Client, options: &Options, now: Timestamp) -> Result
         };
         let Some(pool) = pool.filter(|_| !machine.is_deleting()) else { return };
         pool.size += 1;
-        if plan::symptom(&machine, pool, now).is_some() {
+        let symptom = plan::symptom(&machine, pool, now);
+        // Machines that never came up tell of their template, and not of an outage.
+        if machine.state() == Some(State::Running) {
+            censuses
+                .entry(cluster_of(&machine))
+                .or_default()
+                .add(&machine, matches!(symptom, Some(Symptom::Unhealthy { .. })));
+        }
+        if symptom.is_some() {
             machine.metadata.managed_fields = None;
             pool.down.push(machine);
         }
     };
     each(client, options, "spec.clusterName", sort).await?;
-    Ok(pools.into_values().filter(|pool| !pool.down.is_empty()).collect())
+    let censuses: HashMap<_, _> = censuses.into_iter().map(|(cluster, census)| (cluster, Arc::new(census))).collect();
+    let with_census = |pool: Pool| {
+        let census = censuses.get(&cluster_of(pool.down.first()?)).cloned().unwrap_or_default();
+        Some(Pool { census, ..pool })
+    };
+    Ok(pools.into_values().filter_map(with_census).collect())
 }

@@ -1,13 +1,13 @@
 //! Decides the next repairs for one pool. No I/O, and no clock of its own.
 
 use drover_api::{
-    Fingerprint, Machine, READY, RepairAction, SignedDuration, Span, State, Timestamp, Truth, UpdatePolicy,
-    find_condition, keys,
+    API_SERVER_DOWN, Fingerprint, Machine, READY, RepairAction, SignedDuration, Span, State, Timestamp, Truth,
+    UpdatePolicy, find_condition, keys, stored,
 };
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use crate::observe::Pool;
+use crate::observe::{Count, Pool, zone};
 
 /// After this many recreations in a row whose results failed too, a person must look.
 const MOST_RECREATIONS: u32 = 4;
@@ -91,18 +91,35 @@ fn rounded(duration: SignedDuration) -> Span {
     Span(SignedDuration::from_secs(duration.as_secs().max(0)))
 }
 
-pub fn plan(pool: &Pool, now: Timestamp) -> Plan {
-    // Many failures at once suggest a shared cause, which new machines would not cure.
-    let most = pool.policy.max_unhealthy.rounded_down(pool.size).max(1);
-    let outage = || {
-        format!(
-            "{} of {} Machines are down, which is more than maxUnhealthy ({})",
-            pool.down.len(),
-            pool.size,
-            pool.policy.max_unhealthy
-        )
+/// Says so if too many Machines are down together. They probably share a cause, which new machines would not cure.
+fn outage(pool: &Pool, count: Count, place: &str) -> Option<String> {
+    let (Count { size, down }, most) = (count, pool.policy.max_unhealthy);
+    (down > most.rounded_down(size).max(1))
+        .then(|| format!("{down} of {size} Machines{place} are down, which is more than maxUnhealthy ({most})"))
+}
+
+/// Why a Machine is left as it is, whatever its symptom.
+fn hold(machine: &Machine, pool: &Pool) -> Option<String> {
+    let paused = keys::is_marked(&machine.metadata, keys::PAUSED).then(|| "the Machine is paused".into());
+    let in_pool = || outage(pool, Count { size: pool.size, down: pool.down.len() }, "");
+    let in_zone = || {
+        let zone = zone(machine)?;
+        outage(pool, *pool.census.zones.get(zone)?, &format!(" in zone {zone}"))
     };
-    let hold = pool.hold.clone().or_else(|| (pool.down.len() > most).then(outage));
+    let in_cluster = || outage(pool, pool.census.cluster, " in the cluster");
+    let own = pool.hold.clone().or(paused);
+    match &pool.unreachable {
+        // The rest of the cluster is unknown because of this Machine.
+        Some(_) if is_api_server_down(machine) => own.or_else(in_pool),
+        unreachable => own.or(unreachable.clone()).or_else(in_pool).or_else(in_zone).or_else(in_cluster),
+    }
+}
+
+fn is_api_server_down(machine: &Machine) -> bool {
+    machine.verdict().is_some_and(|said| said.reason == API_SERVER_DOWN)
+}
+
+pub fn plan(pool: &Pool, now: Timestamp) -> Plan {
     let decide = |machine: &Machine| {
         let symptom = symptom(machine, pool, now).unwrap_or(Symptom::Failed);
         let finding = match &symptom {
@@ -110,13 +127,16 @@ pub fn plan(pool: &Pool, now: Timestamp) -> Plan {
             Symptom::NeverJoined { launched } => format!("not joined after {}", rounded(now.duration_since(*launched))),
             Symptom::Failed => "Failed".into(),
         };
-        let paused = keys::is_marked(&machine.metadata, keys::PAUSED).then(|| "the Machine is paused".into());
-        let (decision, streak) =
-            match hold.clone().or(paused).map_or_else(|| next_step(machine, &symptom, pool, now), Decision::Hold) {
-                Decision::Recreate => pace(machine, &symptom, pool, now)
-                    .map_or_else(|held| (held, None), |streak| (Decision::Recreate, Some(streak))),
-                other => (other, None),
-            };
+        let (decision, streak) = match hold(machine, pool)
+            .map_or_else(|| next_step(machine, &symptom, pool, now), Decision::Hold)
+        {
+            Decision::Recreate if is_api_server_down(machine) => {
+                (Decision::Hold("it has the only copy of the cluster's data; see docs/control-plane.md".into()), None)
+            }
+            Decision::Recreate => pace(machine, &symptom, pool, now)
+                .map_or_else(|held| (held, None), |streak| (Decision::Recreate, Some(streak))),
+            other => (other, None),
+        };
         let (namespace, cluster) = (machine.namespace().unwrap_or_default(), machine.spec.cluster_name.clone());
         (Finding { namespace, cluster, machine: machine.name_any(), finding, decision }, streak)
     };
@@ -176,14 +196,14 @@ fn recreate(machine: &Machine, has_pool: bool) -> Decision {
 
 /// Slows down, and then stops, recreations whose results fail in their turn.
 fn pace(machine: &Machine, symptom: &Symptom, pool: &Pool, now: Timestamp) -> Result<Streak, Decision> {
-    let (stored, template) = match &pool.owner {
+    let (noted, template) = match &pool.owner {
         Some(_) => (pool.streak.as_deref(), pool.template.clone()),
         None => {
             (keys::annotation(&machine.metadata, keys::RECREATIONS), Fingerprint::of(&machine.spec.config).checksum())
         }
     };
-    let before = stored
-        .and_then(|text| serde_json::from_str::<Streak>(text).ok())
+    let before = noted
+        .and_then(|text| stored::read::<Streak>(text).ok())
         .filter(|streak| streak.template == template)
         .unwrap_or_default();
     let launched = machine.record().map(|record| record.launched_at).unwrap_or_default();
@@ -251,6 +271,8 @@ mod tests {
             template: "t".into(),
             policy: Policy::default(),
             hold: None,
+            unreachable: None,
+            census: Default::default(),
             answers_since: at(-1000),
             size,
             down,
@@ -286,6 +308,21 @@ mod tests {
     }
 
     #[test]
+    fn an_outage_of_a_zone_or_of_the_cluster_is_not_repaired() {
+        let mut ill = machine("Running", -500, -6);
+        ill["status"]["applied"] =
+            json!({"version": "v1.34.3", "imageID": "", "type": "", "failureDomain": "a", "checksum": ""});
+        let action_with = |in_zone: (usize, usize), in_cluster: (usize, usize)| {
+            let [zone, cluster] = [in_zone, in_cluster].map(|(down, size)| Count { size, down });
+            let census = crate::observe::Census { cluster, zones: [("a".into(), zone)].into() }.into();
+            action(&Pool { census, ..pool(9, std::slice::from_ref(&ill)) }, 0)
+        };
+        assert_eq!(action_with((1, 1), (1, 9)), "Reboot");
+        assert_eq!(action_with((3, 3), (3, 9)), "Hold");
+        assert_eq!(action_with((1, 3), (5, 9)), "Hold");
+    }
+
+    #[test]
     fn the_join_clock_starts_only_once_the_cluster_answers() {
         let early = Pool { answers_since: at(-1), ..pool(3, &[machine("Pending", -30, -30)]) };
         assert!(symptom(&early.down[0], &early, at(0)).is_none());
@@ -300,7 +337,7 @@ mod tests {
             if symptom(&pool.down[0], &pool, at(now)).is_some()
                 && let Some(next) = plan(&pool, at(now)).streaks.remove(0)
             {
-                (streak, launched) = (Some(to_json(&next).to_string()), now + 1);
+                (streak, launched) = (Some(stored::write(&next)), now + 1);
                 recreations.push(now);
             }
         }

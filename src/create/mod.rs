@@ -11,7 +11,7 @@ use drover_provider_local::{dist, host};
 use kube::ResourceExt;
 use objects::Blueprint;
 use serde_json::json;
-use submit::Submitted;
+use submit::{Source, Submitted};
 use wait::Outcome;
 
 use crate::{
@@ -39,7 +39,7 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
     let target = &Target { namespace: blueprint.namespace(target.namespace.as_deref())?, ..target.clone() };
     if blueprint.cluster.spec.provider != (ProviderChoice::Sim {}) {
         for warning in versions::warnings(blueprint.machines().map(|(_, config)| config.version)) {
-            eprintln!("warning: {warning}");
+            say!("warning: {warning}");
         }
     }
     if options.dry_run {
@@ -78,7 +78,7 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
             clap::ValueEnum::from_str(provider.name(), false).map_err(anyhow::Error::msg)?,
         )?;
         if !options.yes {
-            eprintln!(
+            say!(
                 "There is no management cluster, so Cluster {name} would be managed from this host, and only while it runs."
             );
             terminal::confirm(&format!(
@@ -94,7 +94,7 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
             embedded::make_current(&plane, target).await?;
             if provider == (ProviderChoice::Sim {}) {
                 embedded::start_sim(&plane).await?;
-                eprintln!("The simulated cloud is at http://{}.", embedded::sim_address(&plane));
+                say!("The simulated cloud is at http://{}.", embedded::sim_address(&plane));
             }
             if joins_the_plane {
                 blueprint.objects.insert(0, plane_secret(&plane, &blueprint)?);
@@ -102,7 +102,8 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
             management
         }
     };
-    let submitted = submit::submit(&management, &blueprint.objects).await?;
+    let source = if options.name.is_some() { Source::Flags } else { Source::Files };
+    let submitted = submit::submit(&management, &blueprint.objects, source).await?;
     let outcome = wait::until_ready(&name, &submitted, options.timeout).await;
     if outcome.is_err() {
         // If the management cluster has gone, this says what to do.
@@ -117,7 +118,7 @@ pub async fn run(target: &Target, options: CreateOptions) -> Result<()> {
         );
     }
     if keeps_cloud_state_here {
-        eprintln!(
+        say!(
             "The cluster's state and keys are in {home}. Without that directory, drover can neither manage nor delete it.\n\
              Hand it to a lasting management cluster, or to itself, with `drover init` there and `drover move --to-kubeconfig FILE`."
         );

@@ -26,14 +26,23 @@ pub struct Submitted {
     pub is_new: bool,
 }
 
-pub async fn submit(management: &Management, objects: &[Value]) -> Result<Vec<Submitted>> {
+/// What the objects were made from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    Flags,
+    /// They are stored as `kubectl apply` would store them, so that it, Flux and Argo CD can take them over.
+    Files,
+}
+
+pub async fn submit(management: &Management, objects: &[Value], source: Source) -> Result<Vec<Submitted>> {
     let (mut kinds, mut all, mut missing) = (HashMap::new(), Vec::new(), Vec::new());
-    let create = |dry_run| PostParams { dry_run, field_manager: Some(field_manager()) };
+    let manager = if source == Source::Files { "kubectl-client-side-apply".into() } else { field_manager() };
+    let create = |dry_run| PostParams { dry_run, field_manager: Some(manager.clone()) };
     let mut new_namespaces = Vec::new();
     for value in objects {
         let (mut object, title): (DynamicObject, _) =
             (serde_json::from_value(value.clone()).with_context(|| title(value))?, title(value));
-        object.annotations_mut().extend(last_applied(value).map(|text| (keys::LAST_APPLIED.into(), text)));
+        object.annotations_mut().extend(last_applied(value, source).map(|text| (keys::LAST_APPLIED.into(), text)));
         let kind = GroupVersionKind::try_from(object.types.clone().unwrap_or_default())?;
         if !kinds.contains_key(&kind) {
             let found = pinned_kind(&management.client, &kind).await.map_err(plain);
@@ -76,14 +85,22 @@ pub async fn submit(management: &Management, objects: &[Value]) -> Result<Vec<Su
     Ok(all)
 }
 
-/// With this, `kubectl apply` takes out of a pool's template what has been taken out of the file.
+/// With this, `kubectl apply` takes out of an object what has been taken out of the file.
 ///
-/// It leaves out the rest, so that no later file drops `replicas` or a Cluster's protection by not naming them.
-fn last_applied(object: &Value) -> Option<String> {
+/// For flags it has only a pool's template, so that no later file drops a Cluster's protection by not naming it.
+fn last_applied(object: &Value, source: Source) -> Option<String> {
     /// Half of what the API server allows for all of an object's annotations.
     const LONGEST: usize = 128 << 10;
-    let template = object["spec"].get("template").filter(|_| is_drovers(object))?;
-    let applied = json!({"apiVersion": object["apiVersion"], "kind": object["kind"], "spec": {"template": template}});
+    let mut applied = match source {
+        Source::Files => object.clone(),
+        Source::Flags => {
+            let template = object["spec"].get("template")?;
+            json!({"apiVersion": object["apiVersion"], "kind": object["kind"], "spec": {"template": template}})
+        }
+    };
+    if let Some(Value::Object(annotations)) = applied.pointer_mut("/metadata/annotations") {
+        annotations.remove(keys::LAST_APPLIED);
+    }
     Some(applied.to_string()).filter(|text| text.len() <= LONGEST)
 }
 
@@ -99,7 +116,7 @@ fn check_same(title: &str, wanted: &Value, stored: &Value) -> Result<()> {
         bail!("{title} exists with {path}, which is left out now; {cure}");
     }
     if replicas.is_some_and(|replicas| replicas != stored["replicas"]) {
-        eprintln!("{title} exists, and keeps its {} replicas.", stored["replicas"]);
+        say!("{title} exists, and keeps its {} replicas.", stored["replicas"]);
     }
     Ok(())
 }

@@ -11,11 +11,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use drover_api::{GROUP, validate};
+use drover_api::{
+    GROUP,
+    manifest::{self, documents},
+    validate::{self, MOST_PROBLEMS},
+};
 use lines::Lines;
 use serde_json::Value;
 
-const LARGEST: u64 = 16 << 20;
+pub const LARGEST: u64 = 16 << 20;
+/// Finding the lines of problems takes far more memory than the text, so a larger file gets none.
+const LARGEST_WITH_LINES: usize = 1 << 20;
 
 pub fn is_drovers(object: &Value) -> bool {
     object["apiVersion"].as_str().is_some_and(|version| {
@@ -29,13 +35,13 @@ pub fn title(object: &Value) -> String {
     format!("{} {}", text(&object["kind"]), text(&object["metadata"]["name"]))
 }
 
-/// The objects in files, directories and `-`. An error lists every problem, each with its file and line.
+/// The objects in files, directories and `-`. An error lists the first problems, each with its file and line.
 pub fn read(paths: &[PathBuf]) -> Result<Vec<Value>> {
     let (mut objects, mut problems) = (Vec::new(), Vec::new());
     for path in paths {
         for file in files(path)? {
             let name = if file == Path::new("-") { "standard input".into() } else { file.display().to_string() };
-            let text = text(&file).with_context(|| format!("cannot read {name}"))?;
+            let text = text(&file, LARGEST).with_context(|| format!("cannot read {name}"))?;
             parse(&name, &text, &mut objects, &mut problems)?;
         }
     }
@@ -61,54 +67,53 @@ fn files(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-pub fn text(path: &Path) -> Result<String> {
-    let input: Box<dyn Read> =
-        if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(File::open(path)?) };
+/// The text of a file or of `-`, which may have at most `largest` bytes.
+pub fn text(path: &Path, largest: u64) -> Result<String> {
+    let too_large = || format!("it is larger than {} MiB; split it", largest >> 20);
+    let input: Box<dyn Read> = if path == Path::new("-") {
+        Box::new(std::io::stdin())
+    } else {
+        let file = File::open(path)?;
+        ensure!(file.metadata()?.len() <= largest, too_large());
+        Box::new(file)
+    };
     let mut text = String::new();
     // PowerShell's `>` writes UTF-16, which its byte-order mark tells.
     let mut decoded = encoding_rs_io::DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
         .strip_bom(true)
         .build(input)
-        .take(LARGEST + 1);
+        .take(largest + 1);
     decoded.read_to_string(&mut text).context("it must be text, saved as UTF-8")?;
-    ensure!(text.len() as u64 <= LARGEST, "it is larger than {} MiB; split it", LARGEST >> 20);
+    ensure!(text.len() as u64 <= largest, too_large());
     Ok(text)
-}
-
-fn documents<T: serde::de::DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr::Error> {
-    // A snippet could show a Secret. The budget is sized for the largest file, and still stops aliases that multiply.
-    let budget = serde_saphyr::budget! { max_documents: 100_000, max_events: 20_000_000, max_nodes: 10_000_000, enforce_alias_anchor_ratio: false };
-    serde_saphyr::from_str_multiple_with_options(text, serde_saphyr::options! { with_snippet: false, budget: budget })
 }
 
 fn parse(file: &str, text: &str, objects: &mut Vec<Value>, problems: &mut Vec<String>) -> Result<()> {
     let values = match documents::<Value>(text) {
         Ok(values) => values,
         Err(error) => {
-            bail!("{file}:{}: this is not valid YAML: {error}", error.location().map_or(1, |place| place.line()))
+            let line = error.location().map_or(1, |place| place.line());
+            bail!("{file}:{line}: {}", manifest::explain(&error))
         }
     };
-    let lines = std::cell::LazyCell::new(|| documents::<serde_saphyr::Spanned<Lines>>(text).unwrap_or_default());
+    let lines = std::cell::LazyCell::new(|| {
+        if text.len() > LARGEST_WITH_LINES {
+            return Vec::new();
+        }
+        documents::<serde_saphyr::Spanned<Lines>>(text).unwrap_or_default()
+    });
     for (index, mut document) in values.into_iter().enumerate() {
         drop_nulls(&mut document);
-        let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
-        let items: Vec<_> = match document {
-            Value::Null => Vec::new(),
-            _ if is_list => {
-                let items = document["items"].as_array().into_iter().flatten().cloned();
-                items.enumerate().map(|(item, object)| (format!("items[{item}]."), object)).collect()
-            }
-            object => vec![(String::new(), object)],
-        };
-        for (prefix, mut object) in items {
+        for (prefix, mut object) in manifest::objects(document) {
             for problem in check(&mut object) {
                 let field = format!("{prefix}{}", problem.split(':').next().unwrap_or_default());
-                let line = lines
-                    .get(index)
-                    .map_or(1, |document| document.value.find(&field).unwrap_or(document.referenced.line()));
+                let line =
+                    lines.get(index).map(|document| document.value.find(&field).unwrap_or(document.referenced.line()));
+                let place = line.map_or_else(|| file.to_owned(), |line| format!("{file}:{line}"));
                 let subject = if object["kind"].is_string() { format!("{}: ", title(&object)) } else { String::new() };
-                problems.push(format!("{file}:{line}: {subject}{problem}"));
+                problems.push(format!("{place}: {subject}{problem}"));
+                ensure!(problems.len() < MOST_PROBLEMS, "{}\n       and perhaps more", problems.join("\n       "));
             }
             objects.push(object);
         }
@@ -141,7 +146,11 @@ fn check(object: &mut Value) -> Vec<String> {
         return vec!["metadata.name: is required, as text".into()];
     }
     strip_server_fields(object);
-    if is_drovers(object) { validate::problems(object) } else { Vec::new() }
+    let mut problems = validate::metadata_problems(object);
+    if is_drovers(object) {
+        problems.extend(validate::problems(object));
+    }
+    problems
 }
 
 /// What `kubectl get -o yaml` adds describes the stored object, and is no part of a request.

@@ -29,6 +29,25 @@ fn states(management: &Management, name: &str) -> impl Stream<Item = MachineDepl
     events.applied_objects().filter_map(async |state| state.ok())
 }
 
+/// Ends with an error once no manager has run for longer than a standby takes to step in.
+async fn require_manager(management: &Management) -> Result<()> {
+    for tries_left in (0..10).rev() {
+        match management.missing_manager().await? {
+            None => break,
+            Some(why) if tries_left == 0 => bail!(why),
+            Some(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+        }
+    }
+    Ok(())
+}
+
+async fn until_manager_has_gone(management: &Management) -> Result<()> {
+    loop {
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        require_manager(management).await?;
+    }
+}
+
 pub async fn run(
     management: &Management,
     mut deployment: MachineDeployment,
@@ -37,6 +56,7 @@ pub async fn run(
     json: bool,
 ) -> Result<()> {
     let name = deployment.name_any();
+    require_manager(management).await?;
     let is_over = |deployment: &MachineDeployment| verdict(deployment).activity != Activity::Reconciling;
     if watch && !is_over(&deployment) {
         let mut progress =
@@ -49,6 +69,12 @@ pub async fn run(
                     states.next().await.with_context(|| format!("machinedeployment/{name} has been deleted"))?;
             }
             anyhow::Ok(())
+        };
+        let follow = async {
+            tokio::select! {
+                ended = follow => ended,
+                gone = until_manager_has_gone(management) => gone,
+            }
         };
         let patience = timeout.map(Span::as_std).filter(|patience| !patience.is_zero()).unwrap_or(Duration::MAX);
         tokio::time::timeout(patience, follow).await.unwrap_or(Ok(()))?;

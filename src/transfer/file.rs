@@ -1,6 +1,6 @@
 //! `drover backup` and `drover restore`: a move with a file in between.
 
-use std::path::Path;
+use std::{io::Write, os::unix::fs::OpenOptionsExt, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use drover_api::{Cluster, Timestamp, keys};
@@ -9,9 +9,11 @@ use kube::{Api, ResourceExt};
 use serde::{Deserialize, Serialize};
 
 use super::{RESTORED, bundle::Bundle, chosen, place::Place, stage};
-use crate::{cli::Target, management::Management, terminal::count};
+use crate::{cli::Target, management::Management, manifest, terminal::count};
 
 const FORMAT: u32 = 1;
+/// Over twice the size of a backup of 50,000 Machines.
+const LARGEST: u64 = 512 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Backup {
@@ -33,15 +35,30 @@ pub async fn backup(target: &Target, cluster: Option<&str>, path: &Path) -> Resu
     ensure!(!clusters.is_empty(), "namespace {namespace} has no Cluster to back up; name another with -n");
     let saved = count(clusters.len(), "Cluster");
     let backup = Backup { format: FORMAT, taken: Timestamp::now(), namespace, clusters };
-    drover_embedded::files::write_private(&std::path::absolute(path)?, &serde_json::to_vec(&backup)?)?;
-    eprintln!("{} holds {saved}, with keys and credentials. Only you can read it.", path.display());
+    write(path, &serde_json::to_vec(&backup)?).with_context(|| format!("cannot write {}", path.display()))?;
+    say!("Saved {saved}, with keys and credentials.");
     Ok(())
 }
 
+/// A file is replaced whole, and only its owner can read it. A link is followed, and a pipe or `-` is written to.
+fn write(path: &Path, backup: &[u8]) -> Result<()> {
+    if path == Path::new("-") {
+        return Ok(std::io::stdout().write_all(backup).and_then(|()| std::io::stdout().flush())?);
+    }
+    if path.is_file() {
+        return drover_embedded::files::write_private(&path.canonicalize()?, backup);
+    }
+    if path.exists() || path.is_symlink() {
+        let mut target = std::fs::File::options().create(true).append(true).mode(0o600).open(path)?;
+        return Ok(target.write_all(backup)?);
+    }
+    drover_embedded::files::write_private(&std::path::absolute(path)?, backup)
+}
+
 pub async fn restore(target: &Target, path: &Path) -> Result<()> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let text = manifest::text(path, LARGEST).with_context(|| format!("cannot read {}", path.display()))?;
     // The parser's own message could quote a key.
-    let backup = serde_json::from_slice::<Backup>(&bytes).ok().filter(|backup| backup.format == FORMAT);
+    let backup = serde_json::from_str::<Backup>(&text).ok().filter(|backup| backup.format == FORMAT);
     let Backup { taken, namespace, clusters, .. } = backup.with_context(|| {
         format!("{} is not a whole backup that this drover can read; make one with `drover backup`", path.display())
     })?;
@@ -54,7 +71,7 @@ pub async fn restore(target: &Target, path: &Path) -> Result<()> {
     for bundle in &clusters {
         let (cluster, name) = (bundle.cluster.clone().try_parse::<Cluster>()?, bundle.cluster.name_any());
         if place.namesake(&cluster).await?.is_some_and(|other| stage(&other) != Some(RESTORED)) {
-            eprintln!("Cluster {name} is managed here already, and stays as it is.");
+            say!("Cluster {name} is managed here already, and stays as it is.");
             continue;
         }
         restored += 1;
@@ -63,7 +80,7 @@ pub async fn restore(target: &Target, path: &Path) -> Result<()> {
             place.resume_pools(&name).await
         };
         restore.await.with_context(|| format!("cannot restore Cluster {name}"))?;
-        eprintln!(
+        say!(
             "Cluster {name} is back as of {taken:.0}, and paused. Once no other manager has it, and its specs are what you want now:\n  \
              kubectl annotate -n {namespace} cluster {name} {}-",
             keys::PAUSED

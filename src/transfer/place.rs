@@ -85,7 +85,7 @@ impl Place<'_> {
         }
         let mut cluster = copy_of(&bundle.cluster, &uids);
         // The record may have survived in status alone, and only this place's manager may write a status.
-        let record = drover_api::to_json(&bundle.cluster.clone().try_parse::<Cluster>()?.record()).to_string();
+        let record = drover_api::stored::write(&bundle.cluster.clone().try_parse::<Cluster>()?.record());
         cluster.annotations_mut().extend([(keys::PAUSED.into(), stage.into()), (keys::RECORD.into(), record)]);
         cluster.data["status"].take();
         self.put(cluster).await?;
@@ -132,7 +132,7 @@ impl Place<'_> {
                 }
                 created => created.map_err(plain)?,
             };
-            if status.is_object() && stored.data["status"].is_null() {
+            if status["conditions"].is_array() && stored.data["status"]["conditions"].is_null() {
                 let patch = Patch::Merge(json!({"status": at_generation(status, stored.metadata.generation)}));
                 let as_manager = patch_as(keys::MANAGER);
                 api.patch_status(&name, &as_manager, &patch).await.map_err(plain)?;
@@ -169,7 +169,10 @@ impl Place<'_> {
                 self.remove(object).await?;
             } else if keys::has_finalizer(&object.metadata, &mark) {
                 let others: Vec<_> = object.finalizers().iter().filter(|held| **held != mark).collect();
-                let metadata = json!({"resourceVersion": object.resource_version(), "finalizers": others, "labels": {&mark: null}});
+                let is_in_use = keys::users(&object.metadata).any(|user| user != id);
+                let labels = json!({&mark: null, keys::IN_USE_LABEL: is_in_use.then_some("")});
+                let metadata =
+                    json!({"resourceVersion": object.resource_version(), "finalizers": others, "labels": labels});
                 self.patch(kind(object), &object.name_any(), metadata).await?;
             }
         }

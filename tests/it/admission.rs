@@ -1,5 +1,6 @@
 //! What the API server refuses, and that `create cluster --dry-run` refuses the same without one.
 
+use drover_api::keys::{AUTOSCALER_MAXIMUM as MAXIMUM, AUTOSCALER_MINIMUM as MINIMUM};
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -16,6 +17,12 @@ fn local(network: Value) -> Value {
 fn bad_objects_are_refused_with_the_field_the_value_and_the_cure() {
     let world = World::without_manager();
     let template = |spec: Value| deployment("pool", 1, json!({"template": {"spec": spec}}));
+    let bounded = |annotations: Value| {
+        merged(deployment("pool", 1, json!({})), json!({"metadata": {"annotations": annotations}}))
+    };
+    let create =
+        || run(&mut world.command("create --dry-run=server -f -"), &bounded(json!({MINIMUM: "1"})).to_string());
+    until("the policies are enforced", create, |ran| ran.status != 0);
     let cases = [
         (cluster(json!({"provider": {}})), &["spec.provider", "exactly one of"][..]),
         (cluster(json!({"provider": {"sim": {}}})), &["existing.kubeconfigSecretRef"]),
@@ -40,6 +47,37 @@ fn bad_objects_are_refused_with_the_field_the_value_and_the_cure() {
             &["kubeletArgs", "without its dashes"],
         ),
         (machine("m", json!({"bootstrap": {"kubeletArgs": {"v": "2\" --x"}}})), &["kubeletArgs", "quotes"]),
+        (
+            machine("m", json!({"node": {"labels": {"example..com/tier": "a"}}})),
+            &["spec.node.labels", "not a DNS name"],
+        ),
+        (machine("m", json!({"node": {"taints": [{"key": "a-.b/c", "effect": "NoSchedule"}]}})), &["\"a-.b/c\""]),
+        (
+            machine(
+                "m",
+                json!({"bootstrap": {"kubeletArgs": {"node-labels": "node.kubernetes.io/a=b,node-role.kubernetes.io/worker="}}}),
+            ),
+            &["kubeletArgs", "put it in node.labels"],
+        ),
+        (
+            deployment("pool", 1, json!({"repair": {"joinTimeout": "0s"}})),
+            &["spec.repair.joinTimeout", "allow some time"],
+        ),
+        (
+            deployment("pool", 1, json!({"rollout": {"restartAfter": "9999-12-31T23:59:59Z"}})),
+            &["spec.rollout.restartAfter", "9999"],
+        ),
+        (
+            deployment(
+                "pool",
+                1,
+                json!({"template": {"metadata": {"annotations": {"cluster.drover.dev/record": "{}"}}}}),
+            ),
+            &["spec.template.metadata.annotations", "drover's own"],
+        ),
+        (bounded(json!({MINIMUM: "5", MAXIMUM: "2"})), &["are 5 and 2"]),
+        (bounded(json!({MINIMUM: "1", MAXIMUM: "ten"})), &["are 1 and ten"]),
+        (bounded(json!({MAXIMUM: "2"})), &["are unset and 2"]),
         (deployment("pool", 1, json!({"minReady": "10"})), &["spec.minReady", "\"10\"", "90s"]),
         (deployment("pool", 1, json!({"rollout": {"maxSurge": "abc"}})), &["spec.rollout.maxSurge", "1 or 25%"]),
         (
@@ -108,4 +146,73 @@ fn naming_a_secret_needs_the_right_to_read_it() {
     until("the policy is enforced", create, |ran| ran.stderr.contains("right to get secrets/prod"));
     grant("secret", "--verb get --resource secrets --resource-name prod");
     until("it is allowed", create, |ran| ran.status == 0);
+}
+
+/// Each leaf of a schema, as a spec that holds `value` there and nothing else.
+fn with_each_leaf(schema: &Value, wanted_type: &str, value: &Value) -> Vec<Value> {
+    if let Some(items) = schema.get("items") {
+        return with_each_leaf(items, wanted_type, value).into_iter().map(|item| json!([item])).collect();
+    }
+    let Some(fields) = schema["properties"].as_object() else {
+        let fits = schema["type"].as_str().is_none_or(|kind| kind == wanted_type) && schema["enum"].is_null();
+        return Vec::from_iter(fits.then(|| value.clone()));
+    };
+    let within = |(name, field): (&String, &Value)| {
+        Vec::from_iter(with_each_leaf(field, wanted_type, value).into_iter().map(|inner| json!({name: inner})))
+    };
+    fields.iter().flat_map(within).collect()
+}
+
+#[test]
+fn whatever_the_api_server_accepts_can_be_read() {
+    let world = World::without_manager();
+    let texts = [
+        "",
+        "+1",
+        "0100%",
+        "99999h999999m99999999s99999999ms",
+        "v1.999.999+a.b",
+        "1.034.3",
+        "10.244.1.1/16",
+        "010.1.0.0/16",
+        "0000-01-01T00:00:00Z",
+        "9999-12-31T23:59:59Z",
+        "2027-02-30T00:00:00Z",
+        "2027-01-01t00:00:00z",
+        "2027-01-01T23:59:60Z",
+        "2027-01-01T00:00:00,5Z",
+        "2027-01-01T00:00:00.1234567891Z",
+        "2027-01-01T00:00:00+99:99",
+        "2999-12-31T23:59:59.5-19:59",
+    ];
+    let numbers = [-1, 0, 65_536, i64::from(i32::MAX), 1 << 32];
+    let values = Vec::from_iter(
+        texts.map(|text| ("string", json!(text))).into_iter().chain(numbers.map(|number| ("integer", json!(number)))),
+    );
+    let mut accepted = 0;
+    for crd in drover_api::crd::all() {
+        let (kind, plural) = (text(&crd["spec"]["names"]["kind"]), text(&crd["spec"]["names"]["plural"]));
+        let (base, reads): (Value, fn(&str) -> serde_json::Result<()>) = match kind {
+            "Cluster" => (cluster(json!({"provider": {"aws": {"region": "eu-west-1"}}})), reads::<drover_api::Cluster>),
+            "Machine" => {
+                (machine("m", json!({"repair": {"action": "Reboot", "requests": 1}})), reads::<drover_api::Machine>)
+            }
+            "MachineDeployment" => (deployment("pool", 1, json!({})), reads::<drover_api::MachineDeployment>),
+            // A set's fields are all a deployment's too.
+            _ => continue,
+        };
+        let schema = &drover_api::crd::schema(&crd)["properties"]["spec"];
+        for spec in values.iter().flat_map(|(kind, value)| with_each_leaf(schema, kind, value)) {
+            let object = merged(base.clone(), json!({"spec": spec}));
+            if let Ok(stored) = world.request("POST", &format!("{plural}?dryRun=All"), object) {
+                accepted += 1;
+                reads(&stored).unwrap_or_else(|error| panic!("{error}: {spec}"));
+            }
+        }
+    }
+    assert!(accepted > 300, "{accepted}");
+}
+
+fn reads<K: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<()> {
+    serde_json::from_str::<K>(text).map(drop)
 }

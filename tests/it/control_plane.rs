@@ -182,6 +182,32 @@ fn a_real_control_plane_is_upgraded_in_place() {
     let workload = home.workload("demo");
     let kubelet = &workload.list("nodes")[0]["status"]["nodeInfo"]["kubeletVersion"];
     assert_eq!([&workload.get("/version")["gitVersion"], kubelet], ["v1.34.3"; 2]);
+
+    let node = before.first().unwrap();
+    let api_server = || on_node(&home, node, "pgrep -x kube-apiserver");
+    let (running, kubeadm) = (api_server(), json!({"apiServer": {"extraArgs": {"audit-log-maxagee": "3"}}}));
+    home.kube().patch(POOL, json!({"spec": {"template": {"spec": {"bootstrap": {"kubeadm": kubeadm}}}}}));
+    assert_says(&home.kube().until_stalled(POOL), &["unknown flag: --audit-log-maxagee"]);
+    assert_eq!(api_server(), running, "a misspelt flag stops nothing");
+    home.drover("delete cluster demo --yes").ok();
+}
+
+#[test]
+#[ignore = "slow; make test-long"]
+fn a_control_plane_of_one_that_hangs_is_rebooted_by_the_repairer() {
+    let (_turn, home) = (take_turn(), Home::new());
+    let spec = json!({"role": "ControlPlane", "bootstrap": {"postCommands": ["true"]}});
+    let pool =
+        deployment("demo-control-plane", 1, json!({"template": {"spec": spec}, "repair": {"unhealthyAfter": "20s"}}));
+    let cluster = object("Cluster", "demo", json!({"provider": {"local": {}}}));
+    run(&mut home.command("create cluster -f -"), &format!("{cluster}\n---\n{pool}")).ok();
+    let management = home.kube();
+    let node = nodes_of(&management, "control-plane").pop_first().unwrap();
+    on_node(&home, &node, "systemctl stop kubelet; pkill -KILL -x 'etcd|kube-.*'");
+    let machine = || management.list("machines").remove(0);
+    until("it is seen to be down", machine, |machine| condition(machine, "Ready")["reason"] == "ApiServerDown");
+    repair_until(&home, "it is back", || machine()["status"]["phase"] == "Ready");
+    assert_eq!(machine()["spec"]["repair"], json!({"action": "Reboot", "requests": 1}));
     home.drover("delete cluster demo --yes").ok();
 }
 

@@ -18,13 +18,31 @@ fn check(path: &str, wanted: &str) {
     );
 }
 
+/// Flux fetches a chart without its symbolic links, so the chart has copies.
+#[track_caller]
+fn check_with_charts_copy(path: &str, wanted: &str) {
+    check(&format!("config/{path}"), wanted);
+    check(&format!("config/chart/{path}"), wanted);
+}
+
+#[test]
+fn the_chart_has_the_files_of_the_policies_and_the_manager() {
+    for path in ["api/admission.yaml", "manager/deployment.yaml", "manager/rbac.yaml", "manager/repairer.yaml"] {
+        let original = Path::new(env!("CARGO_MANIFEST_DIR")).join("config").join(path);
+        check(&format!("config/chart/{path}"), &std::fs::read_to_string(original).unwrap());
+    }
+}
+
 #[test]
 fn the_crds_match_the_types() {
     for crd in drover_api::crd::all() {
         let plural = crd["spec"]["names"]["plural"].as_str().unwrap();
         let yaml = serde_saphyr::to_string(&crd).unwrap();
         assert_eq!(serde_saphyr::from_str::<serde_json::Value>(&yaml).unwrap(), crd);
-        check(&format!("config/api/{plural}.yaml"), &format!("# Generated from api/ by `make generate`.\n{yaml}"));
+        check_with_charts_copy(
+            &format!("api/{plural}.yaml"),
+            &format!("# Generated from api/ by `make generate`.\n{yaml}"),
+        );
     }
 }
 

@@ -8,11 +8,31 @@ use crate::{harness::*, real_nodes::take_turn};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
+/// A program that `scripts/setup` may have installed in the checkout.
+fn tool(home: &Home, name: &str) -> Command {
+    let mut tool = home.program(name);
+    tool.env("PATH", format!("{ROOT}/.tools/bin:{}", std::env::var("PATH").unwrap()));
+    tool
+}
+
+pub fn try_helm(home: &Home, kube: &Kube, arguments: &str) -> Ran {
+    let mut helm = tool(home, "helm");
+    run(helm.env("HOME", home.path("helm")).env("KUBECONFIG", &kube.kubeconfig).args(arguments.split(' ')), "")
+}
+
+#[track_caller]
 pub fn helm(home: &Home, kube: &Kube, arguments: &str) -> String {
-    let mut helm = home.program("helm");
-    helm.env("PATH", format!("{ROOT}/.tools/bin:{}", std::env::var("PATH").unwrap()));
-    helm.env("HOME", home.path("helm"));
-    run(helm.env("KUBECONFIG", &kube.kubeconfig).args(arguments.split(' ')), "").ok()
+    try_helm(home, kube, arguments).ok()
+}
+
+#[test]
+fn the_alerts_fire_when_they_should() {
+    run(tool(&Home::new(), "promtool").args(["test", "rules", &format!("{ROOT}/tests/alerts.yaml")]), "").ok();
+}
+
+#[test]
+fn the_chart_has_no_symbolic_link_for_flux_to_drop() {
+    assert_eq!(run(Command::new("find").args([&format!("{ROOT}/config/chart"), "-type", "l"]), "").ok(), "");
 }
 
 /// What is installed, without what differs by who installed it.
@@ -58,7 +78,7 @@ fn init_kustomize_and_helm_install_the_same_and_uninstalling_keeps_the_api() {
         (installed(&kube), kube, home)
     };
     let (by_init, ..) = install(&|home, _| (0..2).for_each(|_| drop(home.drover("init").ok())));
-    assert_eq!(by_init.len(), 19, "{:?}", by_init.keys());
+    assert_eq!(by_init.len(), 23, "{:?}", by_init.keys());
     let crds = |kube: &Kube| kube.kubectl("get crd -o name").ok().lines().count();
 
     let (by_kustomize, kube, _home) =
@@ -73,7 +93,7 @@ fn init_kustomize_and_helm_install_the_same_and_uninstalling_keeps_the_api() {
     let (by_helm, kube, home) = install(&|home, kube| drop(helm(home, kube, &format!("{chart} drover-system"))));
     assert_eq!(by_helm, by_init);
     helm(&home, &kube, "uninstall drover --namespace drover-system");
-    assert_eq!((crds(&kube), installed(&kube).len()), (4, 10));
+    assert_eq!((crds(&kube), installed(&kube).len()), (4, 14));
     for team in ["red", "blue"] {
         helm(&home, &kube, &format!("{chart} {team} --set namespaced=true"));
     }

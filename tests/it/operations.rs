@@ -118,7 +118,8 @@ fn the_autoscaler_finds_what_it_reads_and_gitops_sees_no_drift() {
     until_eq(
         "an empty pool tells its capacity",
         told,
-        ["4", "15Gi", "kubernetes.io/arch=amd64,tier=web", "a=b:NoSchedule"].map(String::from),
+        ["4", "15Gi", "kubernetes.io/arch=amd64,node.kubernetes.io/instance-type=standard,tier=web", "a=b:NoSchedule"]
+            .map(String::from),
     );
     assert_eq!(
         (world.until("machinedeployments/pool", "Ready")["spec"]["replicas"].take(), world.vms().len()),

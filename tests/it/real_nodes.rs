@@ -136,7 +136,7 @@ fn real_workers_are_recreated_and_updated_in_place_while_a_budget_holds() {
         management.apply(&[workers(spec)]);
         home.drover("rollout status md/workers --timeout 10m")
     };
-    let motd = json!({"bootstrap": {"files": [{"path": "/etc/motd", "content": "new"}]}});
+    let motd = json!({"bootstrap": {"files": [{"path": "/etc/motd", "content": "new"}], "postCommands": ["true"]}});
     let upgraded =
         merged(motd.clone(), json!({"version": "v1.34.3", "bootstrap": {"kubeletArgs": {"max-pods": "64"}}}));
     let changes = || {
@@ -165,6 +165,12 @@ fn real_workers_are_recreated_and_updated_in_place_while_a_budget_holds() {
         |pod: &&&Value| pod["metadata"]["deletionTimestamp"].is_null() && condition(pod, "Ready")["status"] == "True";
     let serving = workload.record("pods", changes, |pods| pods.iter().filter(serves).count());
     assert_eq!(serving.iter().min(), Some(&2), "{serving:?}");
+
+    management.apply(&[machine("late", json!({"bootstrap": {"postCommands": ["cat /no-such-file"]}}))]);
+    assert_says(
+        &management.until_stalled("machines/late"),
+        &["postCommands[0] has failed", "/no-such-file: No such file"],
+    );
     home.drover("delete cluster demo --yes").ok();
 }
 

@@ -1,4 +1,4 @@
-{{- /* The objects are those of config/api and config/manager, which are linked into this chart. */}}
+{{- /* The objects are those of config/api and config/manager, which `make generate` copies into this chart. */}}
 {{- $values := .Values }}
 {{- $scope := ternary (list "--namespace" .Release.Namespace) list $values.namespaced }}
 {{- $programs := list }}

@@ -201,6 +201,21 @@ apply_manifest() {
   retry 300 own_api_server apply --server-side --filename /run/drover-manifest.yaml
 }
 
+# note_boot ANNOTATION: tells the manager that the user's commands have all succeeded. A worker has no kubectl.
+note_boot() {
+  local node server
+  node=$(</etc/drover/node-name)
+  if [[ -e /etc/kubernetes/admin.conf ]]; then
+    retry 300 own_api_server annotate --overwrite node "$node" "$1="
+    return
+  fi
+  server=$(sed -n 's/^ *server: //p' /etc/kubernetes/kubelet.conf)
+  retry 300 curl --fail --silent --show-error --max-time 10 --output /dev/null \
+    --cacert /etc/kubernetes/pki/ca.crt --cert /var/lib/kubelet/pki/kubelet-client-current.pem \
+    --request PATCH --header 'Content-Type: application/merge-patch+json' \
+    --data "{\"metadata\":{\"annotations\":{\"$1\":\"\"}}}" "$server/api/v1/nodes/$node"
+}
+
 # note_certificates ANNOTATION: tells the manager when the first of this node's certificates expires.
 note_certificates() {
   retry 300 annotate_first_expiry "$1"

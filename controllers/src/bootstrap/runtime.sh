@@ -90,3 +90,25 @@ prepare_kernel() {
   write_file /etc/sysctl.d/90-drover.conf 0644 $'net.ipv4.ip_forward = 1\nnet.bridge.bridge-nf-call-iptables = 1\n'
   sysctl --quiet --ignore --load /etc/sysctl.d/90-drover.conf
 }
+
+# keep_pods_from ADDRESS: the node reaches the metadata service there, and pods only its DNS. It lasts through reboots.
+# systemd-networkd removes routing rules that it does not know, unless their protocol is "kernel".
+keep_pods_from() {
+  write_file /etc/drover/metadata-rules 0644 "rule add priority 10 to $1 iif lo lookup main protocol kernel
+rule add priority 11 to $1 ipproto 6 dport 53 lookup main protocol kernel
+rule add priority 12 to $1 ipproto 6 prohibit protocol kernel
+"
+  write_file /etc/systemd/system/drover-metadata.service 0644 '[Unit]
+Description=Keep pods from the metadata service
+Before=containerd.service kubelet.service
+
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=ip -batch /etc/drover/metadata-rules
+
+[Install]
+RequiredBy=kubelet.service
+'
+  systemctl enable --now drover-metadata.service
+}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::{Fingerprint, Mirror, Purpose, Role, Update, Version, keys};
+use drover_api::{Fingerprint, Kubeadm, Mirror, Purpose, Role, Update, Version, keys};
 use drover_provider::{
     BootProfile, Error, UserData,
     programs::{KubernetesProgram, NodePrograms, Sums},
@@ -77,6 +77,28 @@ impl<'a> Script<'a> {
         self.call("install_containerd", &[&table.containerd_file(ARCH), &sums, pause_image, registry])
     }
 
+    /// Has each program of the control plane parse the user's flags for it, at `upgrade` if there is one.
+    fn try_flags(&mut self, settings: &Kubeadm, upgrade: Option<Version>) -> Result<(), Error> {
+        let mut programs = vec![
+            ("kube-apiserver", &settings.api_server.component.extra_args),
+            ("kube-controller-manager", &settings.controller_manager.extra_args),
+            ("kube-scheduler", &settings.scheduler.extra_args),
+        ];
+        // Only kubeadm knows which etcd an upgrade brings.
+        if upgrade.is_none() {
+            programs.push(("etcd", &settings.etcd.extra_args));
+        }
+        let tag = upgrade.map(|version| version.to_string()).unwrap_or_default();
+        for (program, arguments) in programs.into_iter().filter(|(_, arguments)| !arguments.is_empty()) {
+            let flags = Vec::from_iter(arguments.iter().map(|(flag, value)| format!("--{flag}={value}")));
+            self.call(
+                "try_flags",
+                &Vec::from_iter([program, &tag].into_iter().chain(flags.iter().map(String::as_str))),
+            )?;
+        }
+        Ok(())
+    }
+
     /// Brings a containerd that the node has already up to what this version needs.
     fn upgrade_containerd(&mut self, version: Version) -> Result<(), Error> {
         let table = self.programs;
@@ -103,6 +125,10 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
         script.install_runtime(&boot.made.boot.pause_image(config.version), &boot.cluster.mirror)?;
     }
     script.upgrade_containerd(config.version)?;
+    let pods_need_metadata = config.vm.gce.as_ref().is_some_and(|gce| gce.pod_metadata_access);
+    if let Some(address) = boot.made.boot.open_metadata_address.filter(|_| !pods_need_metadata) {
+        script.call("keep_pods_from", &[&address.to_string()])?;
+    }
     script.install(KubernetesProgram::Kubelet, config.version)?;
     script.install(KubernetesProgram::Kubeadm, boot.kubeadm_version)?;
     if config.role == Role::ControlPlane {
@@ -131,6 +157,9 @@ pub fn user_data(boot: &Boot) -> Result<UserData, Error> {
         script.call("note_certificates", &[keys::CERTIFICATES_EXPIRE])?;
     }
     script.run_commands("postCommands", &config.bootstrap.post_commands)?;
+    if !config.bootstrap.post_commands.is_empty() {
+        script.call("note_boot", &[keys::BOOTED])?;
+    }
     let size = json!(script.text).to_string().len();
     if size > MOST_USER_DATA {
         let why = format!(
@@ -155,6 +184,9 @@ pub fn update_script(
     script.define(include_str!("update.sh"));
     let (to, is_control_plane) = (&update.to, role == Role::ControlPlane);
     let version = to.version.to_string();
+    if is_control_plane && (from.version != to.version || to.differs(from, "bootstrap.kubeadm")) {
+        script.try_flags(&update.kubeadm, (from.version != to.version).then_some(to.version))?;
+    }
     if from.version != to.version {
         script.install(KubernetesProgram::Kubeadm, kubeadm_version)?;
         if is_control_plane {

@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2154 # node.sh sets refused_flag.
 # The functions that an update in place adds to those of the boot script.
 
 # upgrade_node VERSION: the first control plane node upgrades the cluster; all others follow what it has stored.
@@ -13,6 +14,35 @@ upgrade_node() {
     fi
   fi
   kubeadm upgrade node --config /run/drover/kubeadm.yaml
+}
+
+# try_flags PROGRAM TAG FLAG...: has a program of the control plane parse its flags, while the old one still runs.
+# It is the program of the image that runs now, or of the same image with TAG, unless that is empty.
+try_flags() {
+  local image root=/run/drover/image said status=0
+  image=$(sed -n 's/^ *image: //p' "/etc/kubernetes/manifests/$1.yaml")
+  [[ -z $2 ]] || image=${image%:*}:$2
+  mkdir -p "$root"
+  if ! mount_image "$image" "$root" >/dev/null; then
+    echo "drover: cannot open $image, so the flags of $1 are not tried beforehand"
+    return
+  fi
+  said=$("$root/usr/local/bin/$1" "${@:3}" --help 2>&1) || status=$?
+  ctr --namespace k8s.io images unmount --rm "$root" >/dev/null
+  if ((status != 0)) && said=$(grep -E -m 1 "$refused_flag" <<<"$said"); then
+    echo "$1: $said"
+    echo "nothing was changed on this node"
+    return 1
+  fi
+}
+
+# mount_image IMAGE DIRECTORY
+mount_image() {
+  local ctr=(ctr --namespace k8s.io images)
+  if [[ -z $("${ctr[@]}" list --quiet "name==$1") ]]; then
+    "${ctr[@]}" pull --hosts-dir /etc/containerd/certs.d "$1" || return
+  fi
+  "${ctr[@]}" mount "$1" "$2"
 }
 
 # edit_kubeadm_flags REMOVED_FLAG...: takes flags that the new kubelet would exit on out of those that kubeadm wrote.

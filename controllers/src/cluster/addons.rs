@@ -1,13 +1,15 @@
 //! Applies the user's own manifests to a cluster.
 
-use drover_api::{Addon, Cluster, keys, names};
+use drover_api::{Addon, Cluster, keys, manifest, names};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
     Api, Client, ResourceExt,
     api::{DynamicObject, Patch, PatchParams},
-    core::GroupVersionKind,
+    core::{GroupVersionKind, TypeMeta},
     discovery::{Scope, pinned_kind},
 };
+use serde::Deserialize;
+use serde_json::Value;
 
 use crate::{
     context::Context,
@@ -57,17 +59,19 @@ impl Manifests {
             let discreet = |error: &dyn std::fmt::Display| {
                 if source.starts_with("Secret") { "check it with kubectl apply".into() } else { error.to_string() }
             };
-            let objects = serde_saphyr::from_multiple::<Option<DynamicObject>>(text).unwrap_or_else(|error| {
-                first_failure
-                    .get_or_insert(Error::Invalid(format!("{source} does not hold manifests: {}", discreet(&error))));
+            let documents = manifest::documents::<Value>(text).unwrap_or_else(|error| {
+                first_failure.get_or_insert(Error::Invalid(format!(
+                    "{source} does not hold manifests: {}",
+                    discreet(&manifest::explain(&error))
+                )));
                 Vec::new()
             });
-            for object in objects.into_iter().flatten() {
+            for (_, object) in documents.into_iter().flat_map(manifest::objects) {
                 if let Err(error) = apply(workload, &object).await {
-                    let kind = object.types.as_ref().map(|types| types.kind.as_str()).unwrap_or_default();
+                    let [kind, name] =
+                        [&object["kind"], &object["metadata"]["name"]].map(|text| text.as_str().unwrap_or("?"));
                     first_failure.get_or_insert(Error::Invalid(format!(
-                        "{source}: cannot apply {kind} {}: {}",
-                        object.name_any(),
+                        "{source}: cannot apply {kind} {name}: {}",
                         discreet(&error)
                     )));
                 }
@@ -77,17 +81,20 @@ impl Manifests {
     }
 }
 
-async fn apply(workload: &Client, object: &DynamicObject) -> Result<()> {
-    let kind = object.types.clone().and_then(|types| GroupVersionKind::try_from(types).ok());
+async fn apply(workload: &Client, object: &Value) -> Result<()> {
+    let kind = TypeMeta::deserialize(object).ok().and_then(|types| GroupVersionKind::try_from(types).ok());
     let kind = kind.ok_or_else(|| Error::Invalid("it has no apiVersion and kind".into()))?;
+    let name = object["metadata"]["name"].as_str().ok_or_else(|| Error::Invalid("it has no metadata.name".into()))?;
     let (resource, capabilities) = api(pinned_kind(workload, &kind)).await?;
     let objects: Api<DynamicObject> = match capabilities.scope {
-        Scope::Namespaced => {
-            Api::namespaced_with(workload.clone(), object.metadata.namespace.as_deref().unwrap_or("default"), &resource)
-        }
+        Scope::Namespaced => Api::namespaced_with(
+            workload.clone(),
+            object["metadata"]["namespace"].as_str().unwrap_or("default"),
+            &resource,
+        ),
         Scope::Cluster => Api::all_with(workload.clone(), &resource),
     };
-    api(objects.patch(&object.name_any(), &PatchParams::apply(keys::MANAGER).force(), &Patch::Apply(object)))
+    api(objects.patch(name, &PatchParams::apply(keys::MANAGER).force().validation_strict(), &Patch::Apply(object)))
         .await
         .map(drop)
 }

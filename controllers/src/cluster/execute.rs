@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use drover_api::{Cluster, ClusterRecord, ClusterStatus, ErrorCode, SignedDuration, Verdict, keys, names, to_json};
+use drover_api::{Cluster, ClusterRecord, ClusterStatus, ErrorCode, SignedDuration, Verdict, keys, names, stored};
 use drover_provider::VmState;
 use serde_json::json;
 
@@ -27,7 +27,7 @@ pub struct Executor<'a> {
 impl Executor<'_> {
     pub async fn record(&self, record: &ClusterRecord) -> Result<()> {
         let meta = &self.cluster.metadata;
-        let annotations = json!({keys::RECORD: to_json(record).to_string()});
+        let annotations = json!({keys::RECORD: stored::write(record)});
         self.cx.clusters.patch(meta, json!({"metadata": {"annotations": annotations, "finalizers": finalizers(meta, keys::FINALIZER, true)}})).await
     }
 
@@ -242,10 +242,12 @@ impl Executor<'_> {
 
     pub async fn report(&self, verdict: Verdict) -> Result<()> {
         let (meta, record) = (&self.cluster.metadata, self.cluster.record());
+        let verdict = self.cx.failures.overlay::<Cluster>(&self.site.key, verdict);
         let before = self.cluster.status.clone().unwrap_or_default();
         let workload = self.site.link().workload();
         let status = ClusterStatus {
-            id: Some(record.id),
+            id: self.cluster.known_record().map(|known| known.id),
+            cluster_uid: record.cluster_uid,
             account: record.account,
             hosts_manager: record.hosts_manager,
             provisioned: record.provisioned,

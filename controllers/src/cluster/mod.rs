@@ -2,6 +2,7 @@
 
 mod addons;
 mod execute;
+mod identity;
 mod members;
 mod plan;
 mod preflight;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use drover_api::{Cluster, SignedDuration, State, Timestamp};
 use execute::Executor;
 use plan::{Observed, Step};
-pub use secrets::Secrets;
+pub use secrets::{NamedSecret, Secrets};
 
 use crate::{
     bootstrap::claim,
@@ -72,6 +73,7 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     }
     let executor = Executor { cx: &cx, cluster: &cluster, site: &site };
     match plan::plan(&seen) {
+        Step::Identify => executor.record(&identity::find_record(&cx, &cluster).await?).await?,
         Step::Record(record) => executor.record(&record).await?,
         Step::Preflight => return executor.paced("Preflight", executor.preflight()).await,
         Step::Provision => return executor.paced("Provisioning", executor.provision()).await,
@@ -98,6 +100,10 @@ fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> 
     if let Some(infrastructure) = site.infrastructure.lock().as_ref() {
         (record.provisioned, record.account) = (true, record.account.or(infrastructure.account.clone()));
     }
+    let link = site.link();
+    if let Some(workload) = link.workload().filter(|_| view.existing) {
+        record.cluster_uid = record.cluster_uid.or(workload.uid.clone());
+    }
     record.relisted = record.relisted.max(site.relist.lock().result.as_ref().map_or(0, |result| result.requests));
     let is_dead = |machine: &&Arc<drover_api::Machine>| {
         machine
@@ -123,7 +129,7 @@ fn observe<'a>(cx: &Context, cluster: &'a Cluster, site: &Site) -> Observed<'a> 
         has_infrastructure,
         is_furnished,
         api_servers: (!is_served && !view.existing).then_some(api_servers),
-        reach: match site.link() {
+        reach: match link {
             Link::Connecting => None,
             Link::Up(_) => Some(Ok(())),
             Link::Down(outage) => Some(Err(outage)),

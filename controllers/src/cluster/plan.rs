@@ -35,6 +35,8 @@ pub struct Remains {
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
+    /// Finds the record of a Cluster that has none, and stores that.
+    Identify,
     /// Stores the record, and the finalizer with it.
     Record(ClusterRecord),
     /// Checks the credentials and what the pools ask for. Nothing has been made yet.
@@ -64,7 +66,10 @@ pub fn plan(seen: &Observed) -> Step {
             reach => Step::Report(Verdict::working("Paused", why).with_ready(reach == &Some(Ok(())))),
         };
     }
-    if cluster.metadata.deletion_timestamp.is_some() && !view.deleting {
+    if cluster.known_record().is_none() && (held || cluster.metadata.deletion_timestamp.is_none()) {
+        return Step::Identify;
+    }
+    if view.is_deleted_but_protected {
         let why = if cluster.spec.deletion_protection {
             "it has been deleted, but has deletionProtection, and keeps running; unset that to let it go"
         } else {

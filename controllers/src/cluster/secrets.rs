@@ -2,19 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::{Cluster, Credentials, Timestamp, keys, list, names, patch_as};
+use drover_api::{Cluster, Timestamp, keys, list, names, patch_as};
 use drover_provider::SecretData;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
+    core::ObjectMeta,
 };
 use serde_json::json;
 
 use crate::{
     bootstrap::claim,
     context::Context,
-    runtime::{Error, Key, Result, api, api_opt, finalizers},
+    runtime::{Error, Key, Result, Stored, api, api_opt, finalizers},
 };
 
 pub struct Secrets<'a> {
@@ -93,12 +94,8 @@ impl<'a> Secrets<'a> {
         Ok(expires)
     }
 
-    fn credentials_name(&self) -> Option<&String> {
-        if let Some(Credentials::SecretRef(named)) = &self.cluster.spec.credentials { Some(&named.name) } else { None }
-    }
-
     pub async fn credentials(&self) -> drover_provider::Result<SecretData> {
-        let Some(name) = self.credentials_name() else { return Ok(SecretData::default()) };
+        let Some(name) = self.cluster.credentials_secret() else { return Ok(SecretData::default()) };
         let secret = api_opt(self.api.get(name)).await.map_err(drover_provider::Error::unavailable)?;
         let missing = || {
             drover_provider::Error::unauthorized(format!(
@@ -112,21 +109,25 @@ impl<'a> Secrets<'a> {
     /// those that it names no longer, or of all.
     pub async fn hold_borrowed(&self, hold: bool) -> Result<()> {
         let mark = keys::used_by(&self.id);
-        let kubeconfig = self.cluster.spec.existing.as_ref().map(|existing| &existing.kubeconfig_secret_ref.name);
+        let kubeconfig =
+            self.cluster.spec.existing.as_ref().map(|existing| existing.kubeconfig_secret_ref.name.as_str());
         // Deleting the namespace would take the keys of a cluster that must outlive it.
         let protected = if self.cluster.is_protected() { self.own_names() } else { Vec::new() };
-        let wanted: Vec<_> =
-            kubeconfig.into_iter().chain(self.credentials_name()).chain(&protected).filter(|_| hold).collect();
+        let wanted: Vec<_> = kubeconfig
+            .into_iter()
+            .chain(self.cluster.credentials_secret())
+            .chain(protected.iter().map(String::as_str))
+            .filter(|_| hold)
+            .collect();
         // Every cluster asks at each start and relist, and etcd would read all the namespace's Secrets for each. Only
         // an edit or a deletion lets go of one, and must see the latest marks.
         let observed = self.cluster.status.as_ref().and_then(|status| status.observed_generation);
         let may_release = !hold || observed.unwrap_or(1) != self.cluster.metadata.generation.unwrap_or(1);
         let filter = ListParams::default().labels(&mark);
         let marked = api(self.api.list_metadata(&if may_release { filter } else { list::cached(filter) })).await?.items;
-        let is_held = |name: &String| {
-            marked.iter().any(|secret| secret.name_any() == *name && keys::has_finalizer(&secret.metadata, &mark))
-        };
-        for name in marked.iter().map(ResourceExt::name_any).filter(|name| !wanted.contains(&name)) {
+        let is_held =
+            |name: &str| marked.iter().any(|secret| secret.name_any() == name && is_marked(&secret.metadata, &mark));
+        for name in marked.iter().map(ResourceExt::name_any).filter(|name| !wanted.contains(&name.as_str())) {
             self.set_mark(&name, &mark, false).await?;
         }
         for name in wanted.into_iter().filter(|name| !is_held(name)) {
@@ -141,13 +142,40 @@ impl<'a> Secrets<'a> {
         let _turn = turns.lock().await;
         let Some(secret) = api_opt(self.api.get_metadata(name)).await? else { return Ok(()) };
         let meta = &secret.metadata;
-        if held && (meta.deletion_timestamp.is_some() || keys::has_finalizer(meta, mark)) {
+        if held && (meta.deletion_timestamp.is_some() || is_marked(meta, mark)) {
             return Ok(());
         }
-        let metadata = json!({"resourceVersion": meta.resource_version, "finalizers": finalizers(meta, mark, held), "labels": {mark: held.then_some("")}});
+        let is_in_use = held || keys::users(meta).any(|id| id != self.id);
+        let labels = json!({mark: held.then_some(""), keys::IN_USE_LABEL: is_in_use.then_some("")});
+        let metadata = json!({"resourceVersion": meta.resource_version, "finalizers": finalizers(meta, mark, held), "labels": labels});
         let patch = Patch::Merge(json!({"metadata": metadata}));
         api_opt(self.api.patch_metadata(name, &patch_as(keys::MANAGER), &patch)).await.map(drop)
     }
+}
+
+fn is_marked(secret: &ObjectMeta, mark: &str) -> bool {
+    keys::has_finalizer(secret, mark) && [mark, keys::IN_USE_LABEL].iter().all(|key| keys::label(secret, key).is_some())
+}
+
+/// A Secret that a Cluster names. The manager keeps only enough of it to tell when its values change.
+#[derive(Clone, Debug, serde::Deserialize, kube::Resource)]
+#[resource(inherit = Secret)]
+#[serde(from = "Secret")]
+pub struct NamedSecret {
+    metadata: ObjectMeta,
+    pub digest: String,
+}
+
+impl From<Secret> for NamedSecret {
+    fn from(secret: Secret) -> Self {
+        let digest = names::digest(&[&drover_api::to_json(&secret.data).to_string()], 32);
+        let ObjectMeta { name, namespace, uid, resource_version, .. } = secret.metadata;
+        Self { metadata: ObjectMeta { name, namespace, uid, resource_version, ..ObjectMeta::default() }, digest }
+    }
+}
+
+impl Stored for NamedSecret {
+    const LABEL: Option<&'static str> = Some(keys::IN_USE_LABEL);
 }
 
 pub fn text_of(secret: Secret) -> BTreeMap<String, String> {

@@ -76,6 +76,8 @@ pub struct Clearance {
     pub have_left: BTreeSet<String>,
     /// Why the others wait.
     pub hold: Option<Verdict>,
+    /// Neither the manager nor the load balancers reach any API server.
+    pub is_api_down: bool,
 }
 
 impl Clearance {

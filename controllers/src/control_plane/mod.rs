@@ -20,7 +20,7 @@ use crate::{
     runtime::{self, Backoff, Key, Next, Pace, Result, cloud},
     site::{Cloud, Site},
     wiring,
-    workload::Workload,
+    workload::{Link, Workload},
 };
 
 #[derive(Default)]
@@ -32,6 +32,8 @@ pub struct Memory {
     /// Looks slow down while nothing changes.
     again: Backoff,
     proxy_version: Option<Version>,
+    /// The API server answered when etcd last could not be asked.
+    failed_while_up: bool,
 }
 
 /// A Node is named after the last part of its provider id, and its member after the Node.
@@ -108,6 +110,16 @@ async fn ask_load_balancers(
     }
 }
 
+/// Whether the load balancers send traffic to no member at all.
+async fn is_api_down(cx: &Context, cluster: &Cluster, site: &Site, machines: &[Arc<Machine>]) -> bool {
+    let ids = Vec::from_iter(machines.iter().filter_map(|machine| machine.vm_id().map(String::from)));
+    let ask = async {
+        let Cloud { provider, cluster } = Cloud::of(cx, cluster, site).await?;
+        provider.unserved_api_servers(&cluster, &ids).await
+    };
+    !ids.is_empty() && cloud("unserved_api_servers", ask).await.is_ok_and(|unserved| unserved.len() == ids.len())
+}
+
 /// How many members the control plane's pool asks for. Lone Machines ask for themselves.
 fn wanted(cx: &Context, machines: &[Arc<Machine>]) -> usize {
     let replicas = |machine: &Arc<Machine>| {
@@ -131,11 +143,15 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     for (seat, machine) in seats.iter_mut().zip(&machines) {
         seat.joining_since.take_if(|_| machine.vm_id().is_some_and(|id| site.vms.lock().sighting(id).is_gone()));
     }
-    let workload = site.link().workload();
+    let link = site.link();
+    let (workload, is_silent) = (link.workload(), matches!(link, Link::Down(_)));
     let joined = seats.iter().filter(|seat| seat.joining_since.is_none()).filter_map(|seat| seat.member.clone());
     let joined = Vec::from_iter(joined);
     let may_be_learning = joined.iter().any(|name| !site.etcd.lock().promoted.contains(name));
-    if !may_be_learning && seats.iter().all(|seat| matches!(seat.intent, Intent::Stay | Intent::Disrupted)) {
+    if !is_silent
+        && !may_be_learning
+        && seats.iter().all(|seat| matches!(seat.intent, Intent::Stay | Intent::Disrupted))
+    {
         publish(&cx, &site, Clearance::default());
         site.etcd.lock().removed.clear();
         return follow_version(&cx, &site, workload.as_deref(), &machines).await.map(|()| Next::default());
@@ -163,10 +179,21 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
             })
         }
         Err(error) => {
-            tracing::debug!(%error, "cannot ask etcd");
-            let why =
-                format!("etcd cannot be asked, so no member is changed; see the conditions of Cluster {}", key.name());
-            (Clearance { hold: Some(Verdict::working("EtcdUnreachable", why)), ..Clearance::default() }, None)
+            const REASON: &str = "EtcdUnreachable";
+            let why = match link {
+                Link::Up(_) => format!("etcd cannot be asked, so no member is changed: {error}"),
+                _ => format!(
+                    "etcd cannot be asked, so no member is changed; see the conditions of Cluster {}",
+                    key.name()
+                ),
+            };
+            // An error's words differ each time, so the first stands for as long as the cluster's link stays as it is.
+            let was_up = std::mem::replace(&mut site.etcd.lock().failed_while_up, workload.is_some());
+            let said = site.etcd.lock().clearance.hold.clone();
+            let said = said.filter(|said| said.reason == REASON && was_up == workload.is_some());
+            let hold = Some(said.unwrap_or_else(|| Verdict::working(REASON, why)));
+            let is_api_down = is_silent && is_api_down(&cx, &cluster, &site, &machines).await;
+            (Clearance { hold, is_api_down, ..Clearance::default() }, None)
         }
     };
     clearance.have_left.extend(removed);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use drover_api::{Fingerprint, Machine, SignedDuration, Timestamp, keys, to_json};
+use drover_api::{Fingerprint, Machine, SignedDuration, Timestamp, keys, stored};
 use drover_provider::{LaunchRequest, Offer, Placement, Vm};
 use serde_json::json;
 
@@ -38,6 +38,10 @@ impl Launcher<'_> {
             Action::ExtendToken(launch) => (launch.clone(), self.extend_token(&launch).await),
             Action::Retire(launch) => (launch.clone(), self.retire(&launch).await),
         };
+        // A person must lift a refusal, so it goes on to the statuses.
+        if result.as_ref().is_err_and(Error::is_refusal) {
+            return result;
+        }
         // Each launch backs off alone, so that one that keeps failing delays no other.
         self.progress(&launch, |progress| match &result {
             Ok(()) => progress.retry = Default::default(),
@@ -127,6 +131,7 @@ impl Launcher<'_> {
             runs_init,
             kubeadm: config.bootstrap.kubeadm.clone(),
             choice: placement,
+            reports_boot: !config.bootstrap.post_commands.is_empty(),
         })
     }
 
@@ -212,7 +217,7 @@ impl Launcher<'_> {
     }
 
     async fn note(&self, launch: &Launch, outcome: &Outcome) -> Result<()> {
-        let note = json!({"metadata": {"annotations": {keys::LAUNCHED: to_json(outcome).to_string()}}});
+        let note = json!({"metadata": {"annotations": {keys::LAUNCHED: stored::write(outcome)}}});
         self.cx.launches.patch(&launch.metadata, note).await
     }
 
@@ -286,7 +291,8 @@ impl Launcher<'_> {
     fn end(&self, launch: &Launch, ids: Vec<String>) {
         let launched_at = launch.outcome.as_ref().map(|outcome| outcome.launched_at).unwrap_or_default();
         for id in ids {
-            if self.site.vms.lock().sighting(&id).is_gone() {
+            // A Machine that was deleted and created again may have brought its VM back with it.
+            if self.cx.is_recorded(&self.site.key, &id) || self.site.vms.lock().sighting(&id).is_gone() {
                 self.progress(launch, |progress| progress.ended.insert(id));
                 self.cx.queues.launch.wake(&self.site.key);
             } else {

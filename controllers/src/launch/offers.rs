@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use drover_api::{Cluster, Image, Machine, MachineSet, keys, names, to_json};
+use drover_api::{Cluster, Fingerprint, Image, Machine, MachineSet, keys, names, stored, to_json};
 use drover_provider::{Architecture, Offer};
 use serde_json::json;
 
@@ -26,8 +26,8 @@ fn image_digest(set: &MachineSet) -> String {
 
 fn pins(set: &MachineSet) -> Pins {
     let is_current = keys::annotation(&set.metadata, keys::IMAGES_FOR).is_none_or(|digest| digest == image_digest(set));
-    let stored = keys::annotation(&set.metadata, keys::IMAGES).filter(|_| is_current);
-    stored.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    let text = keys::annotation(&set.metadata, keys::IMAGES).filter(|_| is_current);
+    text.and_then(|text| stored::read_map(text).ok()).unwrap_or_default()
 }
 
 pub async fn offer(cx: &Context, cluster: &Cluster, site: &Site, wish: Wish) -> Result<Offer> {
@@ -82,13 +82,26 @@ pub async fn pinned(
             return Ok(Offer { image_id: id.clone(), ..offer });
         }
     }
-    let offer = look_up(cx, cluster, site, (vm_type, image.clone())).await?;
+    let mut offer = look_up(cx, cluster, site, (vm_type.clone(), image.clone())).await?;
     if let Some(set) = set() {
+        // A set that has lost its pins takes the image that its Machines run.
+        if let Some(id) = running_image(cx, &set, &offer.vm_type).filter(|id| pins.is_empty() && *id != offer.image_id)
+        {
+            offer = ask(Some(Image { id: Some(id), ..Image::default() })).await.unwrap_or(offer);
+        }
         pins.insert(offer.architecture, offer.image_id.clone());
-        let annotations = json!({keys::IMAGES: to_json(&pins).to_string(), keys::IMAGES_FOR: image_digest(&set)});
+        let annotations = json!({keys::IMAGES: stored::write(&pins), keys::IMAGES_FOR: image_digest(&set)});
         cx.sets.patch(&set.metadata, json!({"metadata": {"annotations": annotations}})).await?;
     }
     Ok(offer)
+}
+
+fn running_image(cx: &Context, set: &MachineSet, vm_type: &str) -> Option<String> {
+    let wanted = Fingerprint::of(&set.spec.pool.template.spec);
+    let machines = cx.machines.all_in(&group::owner(set.metadata.namespace.as_deref(), set.metadata.uid.as_deref()));
+    let mut records = machines.iter().filter_map(|machine| machine.record());
+    let sibling = records.find(|record| record.vm_type == vm_type && !record.applied.differs(&wanted, "vm.image"))?;
+    Some(sibling.image_id)
 }
 
 /// The image that the set's name now finds, if that is not the pinned one. The outer `None` means that nobody has asked.

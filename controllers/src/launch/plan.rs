@@ -23,6 +23,9 @@ const GATHER: SignedDuration = SignedDuration::from_secs(60);
 /// A VM that has not joined by now never will, and its token is left to lapse.
 const JOIN_WINDOW: SignedDuration = SignedDuration::from_hours(2);
 
+/// The most that the API server's clock is taken to be ahead of the manager's.
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(2);
+
 /// What the launcher remembers of its calls. Losing it costs a repeated call, and nothing else.
 #[derive(Default)]
 pub struct Memory {
@@ -143,6 +146,10 @@ fn tend(seen: &Observed, launch: &Arc<Launch>, fates: &[Fate], plan: &mut Plan) 
         return plan.at(seen.now, progress.retry.until, Action::Send(launch.clone()));
     };
 
+    // A restore gives Machines new uids, so its launch knows none of them, and must not end their VMs.
+    if launch.created() > outcome.launched_at + CLOCK_SKEW {
+        return plan.at(seen.now, progress.retry.until, Action::Retire(launch.clone()));
+    }
     let (mut surplus, mut joining) = (Vec::new(), false);
     for (index, id) in outcome.vms.iter().enumerate() {
         match fates.get(index).unwrap_or(&Fate::Gone) {

@@ -1,6 +1,9 @@
 //! A launch as it is stored: one immutable Secret, written before the cloud is called.
 
-use drover_api::{Fingerprint, Machine, MachineRecord, Timestamp, keys, to_json};
+use drover_api::{
+    Fingerprint, Machine, MachineRecord, Timestamp, keys,
+    stored::{self, Unreadable},
+};
 use drover_provider::{LaunchRequest, Vm};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::core::ObjectMeta;
@@ -42,6 +45,9 @@ pub struct Frozen {
     pub runs_init: bool,
     #[serde(default)]
     pub kubeadm: drover_api::Kubeadm,
+    /// The boot script tells each Node when it has finished.
+    #[serde(default)]
+    pub reports_boot: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,6 +118,8 @@ impl Launch {
             image_id: outcome.image_id.clone(),
             zone: outcome.zone.clone(),
             applied: self.frozen.applied.clone(),
+            reports_boot: self.frozen.reports_boot,
+            is_lost: false,
         };
         Some(Slot::Launched(Box::new(record)))
     }
@@ -142,29 +150,27 @@ impl Frozen {
             },
             type_: Some(keys::LAUNCH_LABEL.into()),
             immutable: Some(true),
-            data: Some([(DATA_KEY.into(), ByteString(to_json(self).to_string().into_bytes()))].into()),
+            data: Some([(DATA_KEY.into(), ByteString(stored::write(self).into_bytes()))].into()),
             string_data: None,
         }
     }
 }
 
 impl TryFrom<Secret> for Launch {
-    type Error = &'static str;
+    type Error = Unreadable;
 
-    fn try_from(mut secret: Secret) -> Result<Self, Self::Error> {
-        // The parser's own message could quote the token.
-        const DAMAGED: &str = "it does not hold a launch";
-        let data = secret.data.as_ref().and_then(|data| data.get(DATA_KEY)).ok_or(DAMAGED)?;
-        let frozen: Frozen = serde_json::from_slice(&data.0).map_err(|_| DAMAGED)?;
+    fn try_from(mut secret: Secret) -> Result<Self, Unreadable> {
+        let data = secret.data.as_ref().and_then(|data| data.get(DATA_KEY)).ok_or(Unreadable::Damaged)?;
+        let frozen: Frozen = stored::read(&String::from_utf8_lossy(&data.0))?;
         // No CRD has checked a Secret, and these reach the cloud's tags and filters.
         let LaunchRequest { id, vm, .. } = &frozen.request;
         let is_plain = id.bytes().all(|letter| letter.is_ascii_alphanumeric())
             && !vm.tags.keys().any(|key| keys::is_reserved_tag(key));
         if !is_plain || frozen.members.is_empty() {
-            return Err(DAMAGED);
+            return Err(Unreadable::Damaged);
         }
         let outcome = secret.metadata.annotations.as_mut().and_then(|all| all.remove(keys::LAUNCHED));
-        let outcome = outcome.map(|text| serde_json::from_str(&text)).transpose().map_err(|_| DAMAGED)?;
+        let outcome = outcome.map(|text| stored::read(&text)).transpose()?;
         Ok(Self { metadata: secret.metadata, frozen, outcome })
     }
 }

@@ -61,7 +61,10 @@ fn verdict(seen: &Observed, record: &MachineRecord) -> Verdict {
         return Verdict::stalled("VmStopped", message);
     }
 
-    let waiting = format!("waiting for VM {id} to become a Ready Node");
+    let waiting = match seen.node.present() {
+        Some(node) if !node.has_booted(record) => format!("waiting for VM {id} to finish bootstrap.postCommands"),
+        _ => format!("waiting for VM {id} to become a Ready Node"),
+    };
     let message = match (seen.node.present(), console) {
         _ if !is_slow => waiting,
         (Some(node), _) if !node.trouble.is_empty() => format!("{waiting}. Its kubelet says: {}", node.trouble),

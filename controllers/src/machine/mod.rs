@@ -13,19 +13,23 @@ mod update;
 
 use std::sync::Arc;
 
-use drover_api::{Cluster, Machine, MachineRecord, keys, names, to_json};
+use drover_api::{Cluster, Machine, MachineRecord, keys, names, stored};
 pub use errand::Look;
-use plan::{Action, NodeView, Observed};
+use plan::{Action, NodeView, Observed, PoolView};
 use serde_json::json;
 pub use update::change;
 
 use crate::{
     context::Context,
-    launch,
+    launch, pool,
     runtime::{self, Error, Key, Next, Result, cloud, finalizers},
     site::{Cloud, Site},
-    vms,
-    workload::{Link, task},
+    vms, wiring,
+    workload::{
+        Link,
+        evict::{self, Left},
+        task,
+    },
 };
 
 pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
@@ -46,7 +50,11 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
 async fn step(cx: &Context, key: &Key) -> Result<Next> {
     loop {
         let Some(machine) = cx.machines.get(key) else { return Ok(Next::default()) };
-        let cluster = cx.cluster(&Key::beside(&machine.metadata, &machine.spec.cluster_name));
+        let cluster_key = Key::beside(&machine.metadata, &machine.spec.cluster_name);
+        // A Cluster that has lost its id is no way to a VM.
+        let cluster = cx
+            .cluster(&cluster_key)
+            .filter(|(cluster, _)| machine.vm_id().is_none() || cluster.known_record().is_some());
         let site = cluster.as_ref().map(|(_, site)| site.as_ref());
         if let Some((_, site)) = cluster.as_ref().filter(|(cluster, _)| machine.is_deleting() && cluster.is_protected())
         {
@@ -78,7 +86,16 @@ async fn step(cx: &Context, key: &Key) -> Result<Next> {
                 }
             }
         }
-        let status = report.map(|report| report::status(&seen, report));
+        let status = report.map(|mut report| {
+            let is_launching = report.doing.is_some_and(|(_, step)| step == drover_api::Step::Launch);
+            if let Some(failure) =
+                cx.failures.shown::<Cluster>(&cluster_key, cx.queues.launch.name).filter(|_| is_launching)
+            {
+                report.verdict = failure;
+            }
+            report.verdict = cx.failures.overlay::<Machine>(key, report.verdict);
+            report::status(&seen, report)
+        });
         if let Some(status) = status.filter(|status| machine.status.as_ref() != Some(status)) {
             cx.machines.set_status(&machine.metadata, &status).await?;
             if status.phase != machine.phase() {
@@ -98,6 +115,7 @@ fn observe<'a>(
     let site = cluster.map(|(_, site)| site);
     let record = machine.record();
     let id = machine.vm_id().filter(|_| record.is_some());
+    let key = Key::of(&machine.metadata);
     Observed {
         now: runtime::now(),
         machine,
@@ -111,11 +129,28 @@ fn observe<'a>(
             Link::Connecting => NodeView::NotKnownYet,
             Link::Down(_) => NodeView::Unreachable,
             Link::Up(workload) => {
-                let node = id.and_then(names::vm_identity).and_then(|identity| workload.node(&identity));
+                let node = machine.vm_id().and_then(names::vm_identity).and_then(|identity| workload.node(&identity));
                 node.map_or(NodeView::Absent, NodeView::Present)
             }
         },
         record,
+        pool: pool_view(cx, machine),
+        failing_since: cx.failures.since::<Machine>(&key),
+    }
+}
+
+fn pool_view(cx: &Context, machine: &Machine) -> PoolView {
+    let is_missing = pool::is_abandoned(cx, &machine.metadata);
+    let Some(set) = wiring::owner(&machine.metadata).and_then(|set| cx.sets.get(&set)) else {
+        return PoolView { is_missing, ..PoolView::default() };
+    };
+    let deployment = wiring::owner(&set.metadata).and_then(|deployment| cx.deployments.get(&deployment));
+    let (meta, spec) =
+        deployment.as_ref().map_or((&set.metadata, &set.spec.pool), |pool| (&pool.metadata, &pool.spec.pool));
+    PoolView {
+        is_missing,
+        is_autoscaled: pool::capacity::is_autoscaled(meta),
+        drain_limit: spec.template.spec.deletion.drain_limit(),
     }
 }
 
@@ -146,6 +181,12 @@ async fn act(
                 )
                 .await;
         }
+        Action::Orphan => return pool::orphan(&cx.machines, meta, &cx.sets).await,
+        Action::NoteVm(applied) => {
+            let status =
+                drover_api::MachineStatus { applied: Some(applied), ..machine.status.clone().unwrap_or_default() };
+            return cx.machines.set_status(meta, &status).await;
+        }
         Action::Record(record) => return store(cx, machine, &record).await,
         Action::ProvideThenRecord(version, record) => {
             cloud("provide", Cloud::of(cx, &cluster()?.0, &cluster()?.1).await?.provider.provide(version)).await?;
@@ -163,7 +204,16 @@ async fn act(
                 .await;
         }
         Action::PatchNode(node, patch) => return workload()?.nodes.patch(&node.metadata, patch).await,
-        Action::DeleteNode(node) => return workload()?.nodes.delete(&node.metadata).await,
+        Action::ReleaseVolumes(node) => {
+            return workload()?.nodes.patch_status(&node.metadata, json!({"volumesInUse": null})).await;
+        }
+        Action::DeleteNode(node) => {
+            // The Node goes first, or the pods' replacements could be scheduled on it.
+            workload()?.nodes.delete(&node.metadata).await?;
+            let is_drained =
+                seen.look.as_ref().is_some_and(|look| look.finding == errand::Finding::Drain(Left::Nothing));
+            return if is_drained { Ok(()) } else { evict::delete_pods(&workload()?.client, &node).await };
+        }
         Action::Release => {
             cx.machines.release(meta).await?;
             cluster().map(|(_, site)| site.looks.lock().remove(&uid)).ok();
@@ -184,7 +234,7 @@ async fn store(cx: &Context, machine: &Machine, record: &MachineRecord) -> Resul
     // The API server lets an id change only by way of the empty one.
     let id = if machine.vm_id().is_some_and(|id| id != record.provider_id) { "" } else { &record.provider_id };
     let mut patch =
-        json!({"metadata": {"annotations": {keys::RECORD: to_json(record).to_string()}}, "spec": {"providerID": id}});
+        json!({"metadata": {"annotations": {keys::RECORD: stored::write(record)}}, "spec": {"providerID": id}});
     // A pool's Machine takes another of the pool's zones when its own has no capacity.
     if machine.spec.failure_domain.is_some() && record.zone.is_some() && keys::owner_uid(&machine.metadata).is_some() {
         patch["spec"]["failureDomain"] = json!(record.zone);

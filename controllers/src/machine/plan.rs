@@ -6,8 +6,8 @@ use std::{
 };
 
 use drover_api::{
-    Machine, MachineRecord, OperationKind as Kind, Phase, State, Step, Timestamp, Truth, Update, VM_GONE, Verdict,
-    Version, keys,
+    API_SERVER_DOWN, Applied, ErrorCode, Machine, MachineRecord, OperationKind as Kind, Phase, SignedDuration, State,
+    Step, Timestamp, Truth, Update, VM_GONE, Verdict, Version, keys,
 };
 use drover_provider::{Error, TagChange, VmState};
 use serde_json::{Value, json};
@@ -33,7 +33,23 @@ pub struct Observed<'a> {
     pub order: Option<(Order, Result<String, Error>)>,
     pub node: NodeView,
     pub look: Option<Look>,
+    pub pool: PoolView,
+    /// Since when this controller's writes for the Machine have been failing.
+    pub failing_since: Option<Timestamp>,
 }
+
+/// What a Machine's plan is told of its pool.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PoolView {
+    /// Its owner reference names a set that is gone, and no pool is about to take it back.
+    pub is_missing: bool,
+    pub is_autoscaled: bool,
+    /// From the pool's present template, which a Machine that is draining is no longer given.
+    pub drain_limit: Option<SignedDuration>,
+}
+
+/// In an autoscaled pool, a Machine that has found no capacity for this long tells the autoscaler to try another pool.
+const CAPACITY_PATIENCE: SignedDuration = SignedDuration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub enum NodeView {
@@ -55,6 +71,10 @@ impl NodeView {
 pub enum Action {
     /// Adds the finalizer and the cluster's label.
     Adopt,
+    /// Removes the reference to an owner that is gone.
+    Orphan,
+    /// Notes in status that the VM is this Machine's, although its record is lost.
+    NoteVm(Applied),
     /// Stores the VM's id and its record.
     Record(Box<MachineRecord>),
     ProvideThenRecord(Version, Box<MachineRecord>),
@@ -70,6 +90,9 @@ pub enum Action {
         may_start: bool,
     },
     PatchNode(Arc<Node>, Value),
+    /// Tells Kubernetes that a VM which is gone has no volume mounted. It would wait six minutes to detach them.
+    ReleaseVolumes(Arc<Node>),
+    /// With its pods.
     DeleteNode(Arc<Node>),
     Release,
 }
@@ -82,6 +105,13 @@ pub struct Plan {
     pub again: Option<Timestamp>,
     /// Written if there is no action, or if it fails. `None` leaves the status as it is.
     pub report: Option<Report>,
+}
+
+impl Action {
+    /// The next step in removing the Node of a VM that is gone.
+    pub fn remove_node(node: &Arc<Node>) -> Self {
+        if node.uses_volumes { Self::ReleaseVolumes(node.clone()) } else { Self::DeleteNode(node.clone()) }
+    }
 }
 
 impl From<Report> for Plan {
@@ -121,6 +151,7 @@ pub fn plan(seen: &Observed) -> Plan {
         (false, _) if !held || keys::label(meta, keys::CLUSTER_LABEL) != Some(&machine.spec.cluster_name) => {
             return Action::Adopt.into();
         }
+        (false, _) if seen.pool.is_missing => return Action::Orphan.into(),
         _ => {}
     }
     match (machine.vm_id(), &seen.record, &seen.launch) {
@@ -133,8 +164,14 @@ pub fn plan(seen: &Observed) -> Plan {
             .into()
         }
         // One of the two places that name the VM has been edited.
-        (id, Some(record), _) if id != Some(&record.provider_id) || machine.stored_record().is_none() => {
+        (id, Some(record), _)
+            if !record.is_lost && (id != Some(&record.provider_id) || machine.stored_record().is_none()) =>
+        {
             Action::Record(Box::new(record.clone())).into()
+        }
+        // Its launch still has what the Machine has lost.
+        (Some(id), None, Some(Slot::Launched(record))) if id == record.provider_id => {
+            Action::Record(record.clone()).into()
         }
         (_, Some(record), _) => match &seen.cluster {
             None => Report::running(
@@ -151,15 +188,54 @@ pub fn plan(seen: &Observed) -> Plan {
             let verdict = Verdict::working("Deleting", "waiting for the cloud to say whether its launch made a VM");
             Report::during(Phase::Deleting, Kind::Delete, Step::Launch, verdict).failing(seen.trouble.as_ref()).into()
         }
+        (Some(id), None, _) => without_record(seen, id),
         _ if machine.is_deleting() => Action::Release.into(),
-        (Some(id), None, _) => {
+        (None, None, _) => create(seen),
+    }
+}
+
+/// A Machine that names a VM, and has neither a record nor its mirror. It is a copy, unless the VM's Node names it too.
+fn without_record(seen: &Observed, id: &str) -> Plan {
+    let (machine, meta) = (seen.machine, &seen.machine.metadata);
+    let is_owner = |node: &Node| {
+        keys::annotation(&node.metadata, keys::NODE_MACHINE) == meta.name.as_deref()
+            && keys::annotation(&node.metadata, keys::NODE_NAMESPACE) == meta.namespace.as_deref()
+    };
+    let may_have_nodes = seen.cluster.as_ref().is_some_and(|cluster| cluster.initialized && !cluster.deleting);
+    match &seen.node {
+        NodeView::Present(node) if is_owner(node) => {
+            let version = node.version.unwrap_or(machine.spec.config.version);
+            let (image_id, vm_type, checksum) = Default::default();
+            Action::NoteVm(Applied { version, image_id, vm_type, failure_domain: None, checksum }).into()
+        }
+        NodeView::NotKnownYet if may_have_nodes => Plan::default(),
+        NodeView::Unreachable if may_have_nodes => {
+            Report::running(Phase::Unknown, unreachable(machine).with_ready(Truth::Unknown)).into()
+        }
+        _ if machine.is_deleting() => Action::Release.into(),
+        _ => {
             let why = format!(
                 "spec.providerID names {id}, which drover did not launch for this Machine; create it without that field"
             );
             Report::failed("ForeignProviderID", why).into()
         }
-        (None, None, _) => create(seen),
     }
+}
+
+/// Without a record, nobody can tell what an edit needs. So the VM is left as it is, and only its health is reported.
+fn record_lost(seen: &Observed, record: &MachineRecord) -> Plan {
+    let why = drover_api::newer_format(&seen.machine.metadata).unwrap_or_else(|| {
+        format!(
+            "the annotation {} is lost or damaged, so drover cannot tell what the VM has; put it back, undo the last \
+             edit of the spec, or delete this Machine",
+            keys::RECORD
+        )
+    });
+    let mut plan = health(seen, record, true).after(None);
+    if let Some(report) = &mut plan.report {
+        report.verdict = Verdict::stalled("RecordLost", why).with_ready(report.verdict.ready);
+    }
+    plan
 }
 
 fn create(seen: &Observed) -> Plan {
@@ -173,7 +249,7 @@ fn create(seen: &Observed) -> Plan {
         Verdict::working("Provisioning", "launching a VM"),
     );
     if seen.launch.is_some() {
-        return launching.failing(seen.trouble.as_ref()).into();
+        return await_launch(seen, launching);
     }
     if let Some(error) = seen.trouble.as_ref().filter(|error| error.code.is_permanent()) {
         return Report { phase: Phase::Failed, ..launching.failing(Some(error)) }.into();
@@ -186,8 +262,22 @@ fn create(seen: &Observed) -> Plan {
             Plan::default()
         }
         Some(verdict) => Report::during(Phase::Waiting, creating(seen.machine), Step::WaitForCluster, verdict).into(),
-        None => launching.failing(seen.trouble.as_ref()).into(),
+        None => await_launch(seen, launching),
     }
+}
+
+fn await_launch(seen: &Observed, launching: Report) -> Plan {
+    let report = launching.failing(seen.trouble.as_ref());
+    let lacks_capacity = matches!(report.error_code, Some(ErrorCode::NoCapacity | ErrorCode::QuotaExceeded));
+    if !(lacks_capacity && seen.pool.is_autoscaled) {
+        return report.into();
+    }
+    let created = seen.machine.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+    let due = created + CAPACITY_PATIENCE;
+    if seen.now < due {
+        return Plan::from(report).again_at(Some(due));
+    }
+    Report { fails_for_autoscaler: true, ..report }.into()
 }
 
 /// A VM that follows another under the same name belongs to the operation that gave that one up.
@@ -212,9 +302,12 @@ fn run(seen: &Observed, record: &MachineRecord, cluster: &ClusterView) -> Plan {
     if matches!(seen.node, NodeView::NotKnownYet) && cluster.initialized {
         return Plan::default();
     }
-    let has_node = seen.node.present().is_some();
+    if record.is_lost {
+        return record_lost(seen, record);
+    }
     // A launch is kept until all its Machines have joined.
     let has_joined = seen.launch.is_none() || machine.state() == Some(State::Running);
+    let has_node = seen.node.present().is_some_and(|node| node.has_booted(record));
     if let Some(plan) = repair::begin(seen, record, has_joined || has_node) {
         return plan;
     }
@@ -243,7 +336,9 @@ fn lost(seen: &Observed) -> Plan {
     // After a restart the cloud may no longer say why.
     let said = seen.machine.verdict().filter(|said| said.reason == VM_GONE).map(|said| said.message);
     let message = said.unwrap_or_else(|| {
-        format!("VM {id} no longer exists{}; delete this Machine to replace it", cloud_reason(seen))
+        let has_pool = keys::owner_uid(&seen.machine.metadata).is_some();
+        let next = if has_pool { "its pool replaces it" } else { "delete this Machine, and create it again" };
+        format!("VM {id} no longer exists{}; {next}", cloud_reason(seen))
     });
     let plan = Plan::from(Report::failed(VM_GONE, message));
     match &seen.node {
@@ -252,7 +347,7 @@ fn lost(seen: &Observed) -> Plan {
             plan
         }
         // Only the cloud's own word ends a Node: a status can be edited.
-        NodeView::Present(node) if seen.vm.is_gone() => plan.after(Action::DeleteNode(node.clone())),
+        NodeView::Present(node) if seen.vm.is_gone() => plan.after(Action::remove_node(node)),
         NodeView::Present(_) => plan.wanting(Want::Watch(Timestamp::UNIX_EPOCH)),
         _ => plan,
     }
@@ -268,7 +363,9 @@ fn health(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Plan {
         NodeView::Present(node) => {
             let patch = node_patch(machine, record, node).map(|patch| Action::PatchNode(node.clone(), patch));
             let plan = match (node.is_ready, has_joined) {
-                (true, _) if patch.is_none() || has_joined => Report::running(Phase::Ready, Verdict::ready()).into(),
+                (true, _) if has_joined || (patch.is_none() && node.has_booted(record)) => {
+                    Report::running(Phase::Ready, Verdict::ready()).into()
+                }
                 (_, false) => joining(),
                 _ if seen.vm.state == Some(VmState::Stopped) => unhealthy(
                     "VmStopped",
@@ -284,7 +381,11 @@ fn health(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Plan {
             format!("no Node has the provider id {id}; restart its kubelet, or delete this Machine"),
         ),
         NodeView::NotKnownYet | NodeView::Unreachable => {
-            ailing(Phase::Unknown, unreachable(machine).with_ready(Truth::Unknown))
+            let is_down =
+                machine.is_control_plane() && seen.cluster.as_ref().is_some_and(|cluster| cluster.etcd.is_api_down);
+            let why = "its API server answers neither the manager nor the load balancers; see its console, or ask for a reboot";
+            let verdict = if is_down { Verdict::working(API_SERVER_DOWN, why) } else { unreachable(machine) };
+            ailing(Phase::Unknown, verdict.with_ready(Truth::Unknown))
         }
     }
 }
@@ -303,10 +404,14 @@ fn node_patch(machine: &Machine, record: &MachineRecord, node: &Node) -> Option<
     {
         patch.get_or_insert_default()["metadata"]["annotations"][key] = json!(value);
     }
-    patch.or_else(|| {
-        let stays_cordoned = node.cordon()?.was_cordoned && node.is_cordoned;
-        Some(json!({"metadata": {"annotations": {keys::DRAIN: null}}, "spec": {"unschedulable": stays_cordoned.then_some(true)}}))
-    })
+    // The autoscaler is told that a new Node will have this label, and only a cloud's own controller would set it.
+    if keys::label(&node.metadata, keys::INSTANCE_TYPE_LABEL).is_none() && !record.vm_type.is_empty() {
+        let labels = &mut patch.get_or_insert_default()["metadata"]["labels"];
+        if labels[keys::INSTANCE_TYPE_LABEL].is_null() {
+            labels[keys::INSTANCE_TYPE_LABEL] = json!(record.vm_type);
+        }
+    }
+    patch.or_else(|| node.uncordon_patch())
 }
 
 fn retag(seen: &Observed, record: &MachineRecord, plan: Plan) -> Plan {

@@ -6,7 +6,7 @@ use drover_api::{
 };
 
 use super::{
-    plan::{Action, Observed, Plan},
+    plan::{Action, NodeView, Observed, Plan},
     retire,
     update::routine,
 };
@@ -14,6 +14,14 @@ use crate::vms::Order;
 
 /// How long a Node that was Ready is given to show that it has booted again.
 const BOOT_WITHIN: SignedDuration = SignedDuration::from_mins(10);
+
+/// Whether this is a control plane Machine of a cluster whose API is down anyway, so that a reboot can do no harm.
+pub fn is_api_down(seen: &Observed) -> bool {
+    let Some(cluster) = &seen.cluster else { return false };
+    seen.machine.is_control_plane()
+        && matches!(seen.node, NodeView::Unreachable)
+        && (cluster.control_plane_vms <= 1 || cluster.etcd.is_api_down)
+}
 
 /// Begins the repair that is pending, if it is this controller's to carry out, and its time has come.
 pub fn begin(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Option<Plan> {
@@ -23,6 +31,8 @@ pub fn begin(seen: &Observed, record: &MachineRecord, has_joined: bool) -> Optio
     let has_pool = keys::owner_uid(&machine.metadata).is_some();
     let keeps_vm = has_joined && machine.spec.config.policy() == UpdatePolicy::InPlace;
     let method = match asked.action {
+        // It may be serving, and cannot be drained.
+        _ if matches!(seen.node, NodeView::Unreachable) && !is_api_down(seen) => return None,
         // Taking a Machine that serves out of service is for its pool's budget to allow.
         RepairAction::Reboot
             if has_pool

@@ -16,11 +16,13 @@ pub struct Report {
     /// The operation that is under way, if any.
     pub doing: Option<(OperationKind, Step)>,
     pub error_code: Option<ErrorCode>,
+    /// Shows the phase Failed, which is all that the autoscaler reads, although the launch is still being tried.
+    pub fails_for_autoscaler: bool,
 }
 
 impl Report {
     pub fn running(phase: Phase, verdict: Verdict) -> Self {
-        Self { phase, verdict, doing: None, error_code: None }
+        Self { phase, verdict, doing: None, error_code: None, fails_for_autoscaler: false }
     }
 
     pub fn during(phase: Phase, kind: OperationKind, step: Step, verdict: Verdict) -> Self {
@@ -49,7 +51,7 @@ pub fn status(seen: &Observed, mut report: Report) -> MachineStatus {
     {
         report.verdict.message = last.description.clone();
     }
-    let node = seen.node.present();
+    let node = seen.node.present().filter(|_| seen.record.is_some());
     let (node_ref, addresses) = match node {
         Some(node) => (Some(NameRef { name: node.name().into() }), node.addresses.clone()),
         _ if seen.record.is_none() => (None, Vec::new()),
@@ -57,9 +59,21 @@ pub fn status(seen: &Observed, mut report: Report) -> MachineStatus {
     };
     let is_repair = report.doing.is_some_and(|(kind, _)| kind == OperationKind::Repair);
     let requested_by = keys::annotation(meta, keys::REQUESTED_BY).filter(|_| !is_repair).or(last_editor(meta));
+    let phase = if report.fails_for_autoscaler { Phase::Failed } else { report.phase };
+    // The status is then all that is left of the record.
+    let is_lost = seen.record.as_ref().is_some_and(|record| record.is_lost);
+    let applied =
+        if is_lost { before.applied.clone() } else { seen.record.as_ref().map(drover_api::MachineRecord::mirror) };
+    let in_progress = match update {
+        _ if is_lost => before.in_progress.clone(),
+        Some(update) if update.failure.is_none() && !matches!(update.purpose, drover_api::Purpose::Repair { .. }) => {
+            Some(InProgress { version: update.to.version, checksum: update.to.checksum() })
+        }
+        _ => None,
+    };
     MachineStatus {
         state: Some(report.phase.state()),
-        phase: Some(report.phase),
+        phase: Some(phase),
         node_ref,
         addresses,
         last_operation: Some(operation(
@@ -69,11 +83,9 @@ pub fn status(seen: &Observed, mut report: Report) -> MachineStatus {
             requested_by,
             now,
         )),
-        failure_message: (report.phase == Phase::Failed).then(|| report.verdict.message.clone()),
-        applied: seen.record.as_ref().map(drover_api::MachineRecord::mirror),
-        in_progress: update
-            .filter(|update| update.failure.is_none() && !matches!(update.purpose, drover_api::Purpose::Repair { .. }))
-            .map(|update| InProgress { version: update.to.version, checksum: update.to.checksum() }),
+        failure_message: (phase == Phase::Failed).then(|| report.verdict.message.clone()),
+        applied,
+        in_progress,
         node_conditions: node.map_or(before.node_conditions.clone(), |node| node.conditions.clone()),
         certificates_expire: node
             .map_or(before.certificates_expire.clone(), |node| node.certificates_expire().map(api_time)),

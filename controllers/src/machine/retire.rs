@@ -2,9 +2,8 @@
 
 use std::ops::ControlFlow::{self, Break, Continue};
 
-use drover_api::{ErrorCode, OperationKind as Kind, Phase, Step, Timestamp, Verdict, keys, to_json};
+use drover_api::{ErrorCode, OperationKind as Kind, Phase, Step, Timestamp, Verdict, keys};
 use drover_provider::VmState;
-use serde_json::json;
 
 use super::{
     errand::Finding,
@@ -14,10 +13,7 @@ use super::{
 use crate::{
     site::ClusterView,
     vms::Want,
-    workload::{
-        drain::{Cordon, DETACH_WITHIN},
-        evict::Left,
-    },
+    workload::{drain::DETACH_WITHIN, evict::Left},
 };
 
 /// `Continue` once a stage is over; until then, what to do in it.
@@ -55,6 +51,12 @@ pub fn delete(seen: &Observed, cluster: &ClusterView) -> Stage {
             "its namespace is being deleted, but Cluster {} has deletionProtection; unset that to let it go",
             machine.spec.cluster_name
         );
+        return Break(report(kind, Step::WaitForCluster, Verdict::stalled("DeletionProtected", why)).into());
+    }
+    // A pool's Machine may be leaving in the course of things. A lone one was deleted along with its Cluster.
+    if cluster.is_deleted_but_protected && keys::owner_uid(&machine.metadata).is_none() && !seen.vm.is_gone() {
+        let why =
+            format!("Cluster {} has been deleted, but is protected; see its conditions", machine.spec.cluster_name);
         return Break(report(kind, Step::WaitForCluster, Verdict::stalled("DeletionProtected", why)).into());
     }
     if cluster.is_clearing {
@@ -124,7 +126,7 @@ pub fn before_terminating(seen: &Observed, kind: Kind) -> Stage {
 
 /// `asked` is when the operation began.
 pub fn drain(seen: &Observed, cluster: &ClusterView, kind: Kind, asked: Timestamp) -> Stage {
-    let timeout = seen.machine.spec.config.deletion.drain_timeout.map(|timeout| timeout.0);
+    let timeout = seen.machine.spec.config.deletion.drain_limit().into_iter().chain(seen.pool.drain_limit).min();
     let node = match &seen.node {
         NodeView::Present(node) => node,
         NodeView::Absent => return Continue(()),
@@ -145,8 +147,15 @@ pub fn drain(seen: &Observed, cluster: &ClusterView, kind: Kind, asked: Timestam
             if known.is_none() {
                 hook(seen, kind, Step::PreDrainHook, keys::PRE_DRAIN_HOOK)?;
             }
-            let cordon = Cordon { since: seen.now, was_cordoned: known.is_none() && node.is_cordoned };
-            let patch = json!({"metadata": {"annotations": {keys::DRAIN: to_json(&cordon).to_string()}}, "spec": {"unschedulable": true}});
+            // The limits hold even if the cordon is refused.
+            if seen
+                .failing_since
+                .and_then(|since| node.drain_ends(since.max(asked), timeout))
+                .is_some_and(|ends| seen.now >= ends)
+            {
+                return Continue(());
+            }
+            let patch = node.cordon_patch(asked, seen.now);
             return Break(draining("cordoning the Node").after(Action::PatchNode(node.clone(), patch)));
         }
     };
@@ -157,7 +166,7 @@ pub fn drain(seen: &Observed, cluster: &ClusterView, kind: Kind, asked: Timestam
         Some((Finding::Drain(Left::Pods(what)) | Finding::Unavailable(what), _)) => (what.as_str(), None),
         Some((Finding::Task(_) | Finding::Held, _)) | None => ("evicting pods", None),
     };
-    let ends = node.drain_ends(cordon.since, timeout).into_iter().chain(detached_by).min();
+    let ends = node.drain_ends(cordon.began.unwrap_or(cordon.since), timeout).into_iter().chain(detached_by).min();
     let is_off = matches!(seen.vm.state, Some(VmState::Stopped | VmState::Terminating)) && !node.is_ready;
     if look.is_some() && (is_off || ends.is_some_and(|ends| seen.now >= ends)) {
         return Continue(());
@@ -187,10 +196,11 @@ pub fn terminate(seen: &Observed, cluster: &ClusterView, kind: Kind) -> Stage {
         NodeView::Unreachable if cluster.deleting => Continue(()),
         NodeView::Unreachable => Break(report(kind, Step::DeleteNode, unreachable(machine)).into()),
         NodeView::NotKnownYet => Break(Plan::default()),
+        // Only somebody else's finalizer keeps it.
+        NodeView::Present(node) if node.metadata.deletion_timestamp.is_some() => Continue(()),
         NodeView::Present(node) => {
             let verdict = Verdict::working("Terminating", format!("deleting Node {}", node.name()));
-            let delete = node.metadata.deletion_timestamp.is_none().then(|| Action::DeleteNode(node.clone()));
-            Break(Plan::from(report(kind, Step::DeleteNode, verdict)).after(delete))
+            Break(Plan::from(report(kind, Step::DeleteNode, verdict)).after(Action::remove_node(node)))
         }
     }
 }

@@ -34,6 +34,8 @@ pub fn healthy() -> Case {
         vm_type: "t".into(),
         image_id: "i".into(),
         zone: None,
+        reports_boot: false,
+        is_lost: false,
         applied: Fingerprint::of(&serde_json::from_value(spec.clone()).unwrap()),
     };
     let metadata = json!({
@@ -48,7 +50,10 @@ pub fn healthy() -> Case {
 }
 
 fn node(is_ready: bool) -> NodeView {
-    let metadata = serde_json::from_value(json!({"annotations": {keys::NODE_MACHINE: "m"}})).unwrap();
+    let metadata = serde_json::from_value(
+        json!({"annotations": {keys::NODE_MACHINE: "m"}, "labels": {keys::INSTANCE_TYPE_LABEL: "t"}}),
+    )
+    .unwrap();
     NodeView::Present(Arc::new(Node { is_ready, metadata, ..Node::default() }))
 }
 
@@ -93,6 +98,8 @@ impl Case {
             cluster,
             launch,
             trouble: None,
+            pool: Default::default(),
+            failing_since: None,
             vm,
             node,
         });

@@ -162,11 +162,23 @@ pub fn advance(seen: &Observed, record: &MachineRecord, update: &Update, cluster
         Purpose::RenewCertificates => seen.machine.pending_repair().is_some(),
         Purpose::Repair { request, .. } => seen.machine.spec.repair.is_none_or(|asked| asked.requests != *request),
     };
+    let is_reboot = kind == Kind::Repair && update.method == Method::InPlace;
+    // It was down when the reboot was asked for, and has recovered while that waited.
+    if let Purpose::Repair { request, boot: None } = update.purpose
+        && is_reboot
+        && update.step == Step::Drain
+        && seen.node.present().is_some_and(|node| node.is_ready)
+    {
+        return Break(
+            Action::Record(Box::new(MachineRecord { update: None, repairs: request, ..record.clone() })).into(),
+        );
+    }
     match update.step {
         Step::Terminate => retire::terminate(seen, cluster, kind),
         Step::Apply => Break(apply(seen, record, update, cluster)),
         _ if is_called_off() => store(None),
         Step::Reboot => Break(super::repair::reboot(seen, record, update)),
+        _ if is_reboot && super::repair::is_api_down(seen) => step(Step::Reboot),
         _ => {
             if seen.machine.is_control_plane()
                 && cluster.initialized

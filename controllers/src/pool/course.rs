@@ -3,17 +3,22 @@
 use std::sync::Arc;
 
 use drover_api::{
-    Budget, Forbidden, Machine, MachineDeployment, MachineSet, OnFailure, RevisionRecord, Role, Timestamp, Verdict,
-    Version, Wanted, keys,
+    Budget, Forbidden, Machine, MachineDeployment, MachineSet, OnFailure, RevisionRecord, Role, SignedDuration, Span,
+    Timestamp, Verdict, Version, Waited, Wanted, keys,
 };
 use kube::ResourceExt;
 
 use super::{
     member::{Goal, Health, Measured, Member, Updating},
+    ownership,
     plan::Mode,
     status,
 };
 use crate::runtime::Entry;
+
+/// The reasons of a deployment whose rollout has failed.
+pub const HALTED: &str = "RolloutHalted";
+pub const ROLLED_BACK: &str = "RolledBack";
 
 pub struct Facts<'a> {
     pub now: Timestamp,
@@ -33,12 +38,21 @@ pub struct ClusterFacts {
     pub oldest_worker: Option<Version>,
 }
 
-/// The least work that a rollout has had left, and since when. A restart only gives it more time.
+/// The furthest step that a rollout has reached, and when.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Progress {
-    generation: Option<i64>,
-    left: usize,
+    step: usize,
     since: Timestamp,
+}
+
+impl Progress {
+    /// Each Machine is two steps: it is tried, and it becomes available. Scaling a rollout that is stuck takes neither.
+    fn after(known: Option<Self>, members: &[Member], now: Timestamp) -> Self {
+        let done = members.iter().filter(|member| member.is_available() && member.needs.is_none()).count();
+        let is_trying = members.iter().any(|member| member.is_trial && !member.leaving && !member.is_available());
+        let step = 2 * done + usize::from(is_trying);
+        known.filter(|known| known.step >= step).unwrap_or(Self { step, since: now })
+    }
 }
 
 pub enum Decision<'a> {
@@ -100,6 +114,12 @@ impl<'a> Facts<'a> {
         Some(Forbidden { reason: "VersionSkew", message: format!("version: {from} → {}: {why}", config.version) })
     }
 
+    /// Keeps the count at `newest`, and passes nothing of the template on. `members` are measured against that template.
+    fn frozen(&self, newest: &'a MachineSet, members: Vec<Member>) -> Course<'a> {
+        let course = self.course(newest, self.measure(newest).0, Mode::Hold);
+        Course { against_template: Some(members), is_frozen: true, ..course }
+    }
+
     fn course(&self, goal: &'a MachineSet, members: Vec<Member>, mode: Mode) -> Course<'a> {
         let (spec, in_place) = (&self.deployment.spec, super::member::roll_in_place(&members));
         Course {
@@ -120,15 +140,18 @@ pub fn last_good(sets: &[Arc<MachineSet>]) -> Option<&MachineSet> {
     sets.iter().map(Arc::as_ref).filter(|set| set.record().good).max_by_key(|set| set.revision())
 }
 
+/// The course that only keeps the count, if there is a revision to keep it with.
+pub fn hold<'a>(facts: &Facts<'a>) -> Option<Course<'a>> {
+    let newest = facts.sets.iter().map(Arc::as_ref).max_by_key(|set| set.revision())?;
+    Some(facts.frozen(newest, (facts.measure)(&facts.template_goal()).0))
+}
+
 pub fn decide<'a>(facts: &Facts<'a>, progress: &mut Option<Progress>) -> Decision<'a> {
     let (rollout, template) = (&facts.deployment.spec.rollout, facts.template_goal());
-    let fresh = RevisionRecord {
-        restart_after: template.restart_after,
-        retry: template.retry.map(String::from),
-        ..Default::default()
-    };
+    let first = ownership::plan::first_record(facts.deployment, facts.now);
+    let fresh = RevisionRecord { failure: None, ..first.clone() };
     let Some(newest) = facts.sets.iter().map(Arc::as_ref).max_by_key(|set| set.revision()) else {
-        return Decision::Begin(None, fresh);
+        return Decision::Begin(None, first);
     };
     let (members, forbidden) = (facts.measure)(&template);
 
@@ -143,26 +166,23 @@ pub fn decide<'a>(facts: &Facts<'a>, progress: &mut Option<Progress>) -> Decisio
     if let Some(verdict) = held {
         *progress = None;
         let is_idle = rollout.paused && template.set.is_some() && members.iter().all(|member| member.needs.is_none());
-        let course = facts.course(newest, facts.measure(newest).0, Mode::Hold);
-        return Decision::Follow(Course {
-            against_template: Some(members),
-            is_frozen: true,
-            verdict: (!is_idle).then_some(verdict),
-            ..course
-        });
+        return Decision::Follow(Course { verdict: (!is_idle).then_some(verdict), ..facts.frozen(newest, members) });
     }
     let Some(current) = template.set.filter(|set| set.metadata.uid == newest.metadata.uid) else {
         *progress = None;
         // Going back to the last good revision must not make an older one the last.
         let good =
             last_good(facts.sets).zip(template.set).is_some_and(|(good, set)| good.metadata.uid == set.metadata.uid);
-        return Decision::Begin(template.set, RevisionRecord { good, ..fresh });
+        return Decision::Begin(
+            template.set,
+            RevisionRecord { good, ..if template.set.is_some() { fresh } else { first } },
+        );
     };
     let record = current.record();
     match &record.failure {
         _ if record.retry != fresh.retry => {
             *progress = None;
-            Decision::Note(current, RevisionRecord { failure: None, retry: fresh.retry, ..record })
+            Decision::Note(current, RevisionRecord { failure: None, waited: None, retry: fresh.retry, ..record })
         }
         Some(failure) => Decision::Follow(after_failure(facts, current, members, failure)),
         None if record.good => Decision::Follow(facts.course(current, members, Mode::Roll)),
@@ -184,7 +204,7 @@ fn roll_out<'a>(facts: &Facts<'a>, mut course: Course<'a>, progress: &mut Option
                 && members.iter().filter(|member| !member.leaving).count() as u32
                     >= spec.pool.replicas.unwrap_or_default()))
     {
-        return Decision::Note(course.goal, RevisionRecord { good: true, ..record });
+        return Decision::Note(course.goal, RevisionRecord { good: true, waited: None, ..record });
     }
     // A first revision has nothing to protect, and nothing to go back to.
     if is_first || facts.cluster.is_silent || members.is_empty() {
@@ -199,23 +219,20 @@ fn roll_out<'a>(facts: &Facts<'a>, mut course: Course<'a>, progress: &mut Option
     let proofs =
         members.iter().filter(|member| in_canary && member.is_trial && member.needs.is_none() && !member.leaving);
     // A condition's time is cut to the second.
-    let proven_at = proofs
-        .filter_map(|member| member.ready_since)
-        .min()
-        .map(|since| since + canary + drover_api::SignedDuration::from_secs(1));
+    let proven_at =
+        proofs.filter_map(|member| member.ready_since).min().map(|since| since + canary + SignedDuration::from_secs(1));
     if proven_at.is_some_and(|at| now >= at) {
         *progress = None;
-        return Decision::Note(course.goal, RevisionRecord { canary_passed: true, ..record });
+        return Decision::Note(course.goal, RevisionRecord { canary_passed: true, waited: None, ..record });
     }
 
-    let generation = facts.deployment.metadata.generation;
-    let known = progress.filter(|known| known.generation == generation && known.left <= left);
-    let since = progress.insert(known.unwrap_or(Progress { generation, left, since: now })).since;
+    let stored = record.waited.map(|waited| Progress { step: waited.step, since: now - waited.time.0 });
+    let Progress { step, since } = *progress.insert(Progress::after(progress.or(stored), members, now));
     let due =
         since + spec.rollout.deadline().0 + spec.pool.min_ready.0 + if in_canary { canary } else { Default::default() };
     let culprit = |wanted: &dyn Fn(&Member) -> bool| {
         let roster: Vec<_> = facts.machines.iter().zip(members).filter(|(_, member)| wanted(member)).collect();
-        status::blocker(&roster).map(|verdict| verdict.message)
+        status::blocker(&roster, true).map(|verdict| verdict.message)
     };
     let overdue = || {
         let cause = culprit(&|member| member.is_trial).or_else(|| culprit(&|_| true));
@@ -231,7 +248,17 @@ fn roll_out<'a>(facts: &Facts<'a>, mut course: Course<'a>, progress: &mut Option
         return Decision::Note(course.goal, RevisionRecord { failure: Some(failure), ..record });
     }
 
-    course.again = [course.again, proven_at, Some(due).filter(|due| *due > now)].into_iter().flatten().min();
+    // The wait is stored each tenth of the deadline, so that a restart of the manager loses little of it.
+    let noted = record.waited.filter(|waited| waited.step == step).map(|waited| waited.time.0).unwrap_or_default();
+    let next_note = since + noted + (spec.rollout.deadline().0 / 10).max(SignedDuration::from_secs(1));
+    let notes_wait = left > 0 && proven_at.is_none();
+    if notes_wait && now >= next_note {
+        let time = Span(SignedDuration::from_secs(now.duration_since(since).as_secs()));
+        return Decision::Note(course.goal, RevisionRecord { waited: Some(Waited { step, time }), ..record });
+    }
+
+    let deadlines = [course.again, proven_at, (due > now).then_some(due), notes_wait.then_some(next_note)];
+    course.again = deadlines.into_iter().flatten().min();
     if in_canary && course.mode == Mode::Roll {
         course.mode = Mode::Canary;
         let waiting = |at: Timestamp| {
@@ -255,7 +282,7 @@ fn after_failure<'a>(facts: &Facts<'a>, failed: &'a MachineSet, members: Vec<Mem
                     back.len() == wanted && back.iter().all(|member| member.needs.is_none() && !member.leaving);
                 let verdict = if is_back {
                     Verdict::stalled(
-                        "RolledBack",
+                        ROLLED_BACK,
                         format!("{what}. All Machines are back at revision {}. {next}", good.revision()),
                     )
                 } else {
@@ -272,7 +299,7 @@ fn after_failure<'a>(facts: &Facts<'a>, failed: &'a MachineSet, members: Vec<Mem
         }
     }
     Course {
-        verdict: Some(Verdict::stalled("RolloutHalted", format!("{what}.{why_not} {next}"))),
+        verdict: Some(Verdict::stalled(HALTED, format!("{what}.{why_not} {next}"))),
         ..facts.course(failed, members, Mode::Hold)
     }
 }

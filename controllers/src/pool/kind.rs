@@ -6,11 +6,12 @@ use serde_json::{Value, json};
 
 use crate::{
     context::Context,
-    runtime::{Error, Key, Result, Store, Stored, api, finalizers},
+    runtime::{Error, Key, Next, Result, Store, api, finalizers},
+    telemetry::Reported,
     wiring,
 };
 
-pub trait PoolKind: Stored {
+pub trait PoolKind: Reported {
     /// The label that carries its name on its Machines.
     const LABEL_KEY: &'static str;
 
@@ -36,27 +37,50 @@ pub trait PoolKind: Stored {
         }
     }
 
+    fn is_paused(&self, cx: &Context) -> bool {
+        let cluster = cx.clusters.get(&Key::beside(self.meta(), &self.pool().cluster_name));
+        keys::is_marked(self.meta(), keys::PAUSED) || cluster.is_some_and(|cluster| cluster.is_paused())
+    }
+
+    /// The count for a pool whose `replicas` is left out.
+    fn default_count(&self, last_count: Option<u32>) -> u32 {
+        let minimum = || keys::annotation(self.meta(), keys::AUTOSCALER_MINIMUM)?.parse().ok();
+        last_count.or_else(minimum).unwrap_or(1)
+    }
+
+    /// Fills in `replicas` even during a pause, since one pool without it stops the autoscaler for the whole cluster.
+    async fn count_while_paused(&self, cx: &Context, last_count: impl FnOnce() -> Option<u32>) -> Result<Next> {
+        if self.pool().replicas.is_none() && self.is_paused(cx) {
+            let patch = json!({"spec": {"replicas": self.default_count(last_count())}});
+            Self::store(cx).patch(self.meta(), patch).await?;
+        }
+        Ok(Next::default())
+    }
+
     /// The merge patch that adds the finalizer and fills in what the user left out, if anything is missing.
     fn completion(&self, last_count: impl FnOnce() -> Option<u32>) -> Option<Value> {
         let (meta, pool) = (self.meta(), self.pool());
-        let has_selector = pool.selector.as_ref().is_some_and(|selector| !selector.match_labels.is_empty());
-        let labelled = keys::label(meta, keys::CLUSTER_LABEL) == Some(&pool.cluster_name);
-        let complete =
-            keys::has_finalizer(meta, keys::FINALIZER) && pool.replicas.is_some() && has_selector && labelled;
-        if complete || meta.deletion_timestamp.is_some() {
-            return None;
+        let mut patch = Value::Null;
+        if !keys::has_finalizer(meta, keys::FINALIZER) {
+            patch["metadata"]["finalizers"] = json!(finalizers(meta, keys::FINALIZER, true));
         }
-        let labels = json!({keys::CLUSTER_LABEL: pool.cluster_name});
-        let mut patch = json!({"metadata": {"finalizers": finalizers(meta, keys::FINALIZER, true), "labels": labels}});
+        if keys::label(meta, keys::CLUSTER_LABEL) != Some(&pool.cluster_name) {
+            patch["metadata"]["labels"] = json!({keys::CLUSTER_LABEL: pool.cluster_name});
+        }
         if pool.replicas.is_none() {
-            let minimum = || keys::annotation(meta, keys::AUTOSCALER_MINIMUM)?.parse().ok();
-            patch["spec"]["replicas"] = json!(last_count().or_else(minimum).unwrap_or(1));
+            patch["spec"]["replicas"] = json!(self.default_count(last_count()));
         }
-        if !has_selector {
-            patch["spec"]["selector"] =
-                json!({"matchLabels": {keys::CLUSTER_LABEL: pool.cluster_name, Self::LABEL_KEY: self.name_any()}});
+        // A selector must find this pool's Machines and no others, even if it was copied from another pool.
+        let selected = |key: &str| pool.selector.as_ref()?.match_labels.get(key).map(String::as_str);
+        let mut wanted =
+            vec![(keys::CLUSTER_LABEL, Some(pool.cluster_name.as_str())), (Self::LABEL_KEY, meta.name.as_deref())];
+        if Self::LABEL_KEY == keys::SET_LABEL && selected(keys::DEPLOYMENT_LABEL).is_some() {
+            wanted.push((keys::DEPLOYMENT_LABEL, keys::label(meta, keys::DEPLOYMENT_LABEL)));
         }
-        Some(patch)
+        for (key, value) in wanted.into_iter().filter(|(key, value)| selected(key) != *value) {
+            patch["spec"]["selector"]["matchLabels"][key] = json!(value);
+        }
+        (!patch.is_null()).then_some(patch)
     }
 }
 

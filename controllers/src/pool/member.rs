@@ -18,6 +18,8 @@ pub struct Member {
     /// When it last became Ready.
     pub ready_since: Option<Timestamp>,
     pub leaving: bool,
+    /// It is leaving, and its VM has gone already.
+    pub has_lost_vm: bool,
     /// Picked for the next scale-down.
     pub marked: bool,
     /// Stands in while others are updated in place.
@@ -100,7 +102,7 @@ impl Goal<'_> {
 
     pub fn change(&self, machine: &Machine) -> Result<Change, Forbidden> {
         let has_joined = machine.has_joined();
-        let mut actual = match machine.record() {
+        let mut actual = match machine.record().filter(|record| !record.is_lost) {
             Some(record) => Actual::of(record, has_joined && machine.state() != Some(State::Failed)),
             None => Actual {
                 applied: Fingerprint::of(&machine.spec.config),
@@ -139,6 +141,7 @@ impl Goal<'_> {
             member.is_stalled = stalled.is_some_and(|stalled| stalled.status == Truth::True);
             member.has_caught_up = status.is_some_and(|status| status.observed_generation == meta.generation);
             member.zone = machine.spec.failure_domain.clone().or_else(|| applied?.failure_domain.clone());
+            member.has_lost_vm = member.leaving && machine.deletion_step() == Some(Step::DeleteNode);
             member.is_trial = owned && keys::annotation(meta, keys::REVISION) == revision.as_deref();
             (member.health, member.ready_since) = self.health(machine, node_is_ready, now);
             // Nearly all Machines are settled, and their status shows it without their record being parsed.
@@ -147,6 +150,10 @@ impl Goal<'_> {
                 && applied
                     .map_or(machine.vm_id().is_none(), |applied| applied.checksum == checksum && self.allows(applied));
             if !is_settled {
+                // It cannot be updated, and cannot be relied on to be what its spec says.
+                if member.ready_since.is_some() && machine.record().is_some_and(|record| record.is_lost) {
+                    (member.health, member.ready_since) = (Health::Unready, None);
+                }
                 member.update = self.updating(machine, &checksum);
                 member.needs = match self.change(machine) {
                     Ok(change) => Some(change.method).filter(|method| !(owned && *method == Method::Live)),
@@ -195,7 +202,9 @@ impl Goal<'_> {
     }
 
     fn updating(&self, machine: &Machine, checksum: &str) -> Updating {
-        let (meta, Some(record)) = (&machine.metadata, machine.record()) else { return Updating::No };
+        let (meta, Some(record)) = (&machine.metadata, machine.record().filter(|record| !record.is_lost)) else {
+            return Updating::No;
+        };
         let retry = keys::annotation(meta, keys::RETRY);
         let granted =
             keys::annotation(meta, keys::UPDATE_GRANTED).filter(|granted| *granted != record.applied.checksum());

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, atomic::Ordering::SeqCst},
 };
 
-use drover_api::{Cluster, Machine, MachineSet, Role, Timestamp, Wanted, keys, names};
+use drover_api::{Cluster, Machine, MachineSet, Role, State, Timestamp, Wanted, keys, names};
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
 
@@ -22,7 +22,7 @@ use crate::{
     group,
     runtime::{self, Backoff, Entry, Key, Result, entry_meta, last_editor},
     site::Site,
-    workload::Link,
+    workload::{Link, Node},
 };
 
 #[derive(Default)]
@@ -31,6 +31,12 @@ pub struct Memory {
     pub replacements: Backoff,
     pub reported: Timestamp,
     pub progress: Option<Progress>,
+    /// No restore is expected to bring it more Machines.
+    pub is_whole: bool,
+    /// The generation that lowered `replicas` for marked Machines, and when it was first seen.
+    pub lowered: Option<(Option<i64>, Timestamp)>,
+    /// The set that a scale-up would make Machines from, and its generation.
+    pub source: Option<(Key, Option<i64>)>,
 }
 
 pub struct Pool<'a, P> {
@@ -38,7 +44,7 @@ pub struct Pool<'a, P> {
     pub object: &'a P,
     pub site: Option<Arc<Site>>,
     pub cluster: Option<Arc<Cluster>>,
-    link: Link,
+    pub link: Link,
     pub sets: Vec<Arc<MachineSet>>,
     pub machines: Vec<Entry<Machine>>,
     /// For each set, where its Machines are among them.
@@ -55,10 +61,7 @@ impl<'a, P: PoolKind> Pool<'a, P> {
         let cluster_key = Key::beside(object.meta(), &spec.cluster_name);
         let (cluster, site) = cx.cluster(&cluster_key).unzip();
         let unreadable = cluster.is_none() && cx.clusters.entry(&cluster_key).is_some();
-        if unreadable
-            || keys::is_marked(object.meta(), keys::PAUSED)
-            || cluster.as_ref().is_some_and(|cluster| cluster.is_paused())
-        {
+        if unreadable || object.is_paused(cx) {
             // The time that it is left alone is not held against its rollout.
             cx.pools.lock().remove(object.meta().uid.as_deref().unwrap_or_default());
             return Ok(None);
@@ -122,13 +125,11 @@ impl<'a, P: PoolKind> Pool<'a, P> {
 
     fn node_is_ready(&self, machine: &Machine) -> Option<bool> {
         let Link::Up(workload) = &self.link else { return None };
-        Some(
-            machine
-                .vm_id()
-                .and_then(names::vm_identity)
-                .and_then(|vm| workload.node(&vm))
-                .is_some_and(|node| node.is_ready),
-        )
+        let node = machine.vm_id().and_then(names::vm_identity).and_then(|vm| workload.node(&vm));
+        let is_booting = |node: &Node| {
+            machine.state() == Some(State::Pending) && machine.record().is_some_and(|record| !node.has_booted(&record))
+        };
+        Some(node.is_some_and(|node| node.is_ready && !is_booting(&node)))
     }
 
     /// The Machines, measured against the pool's own template.
@@ -143,6 +144,10 @@ impl<'a, P: PoolKind> Pool<'a, P> {
     pub fn size(&self, set: &MachineSet) -> (u32, u32) {
         let own = self.machines[self.place(set)].iter().map(entry_meta);
         own.fold((0, 0), |(staying, all), meta| (staying + u32::from(meta.deletion_timestamp.is_none()), all + 1))
+    }
+
+    pub fn machines_of(&self, set: &MachineSet) -> Vec<Arc<Machine>> {
+        self.machines[self.place(set)].iter().flatten().cloned().collect()
     }
 
     fn place(&self, set: &MachineSet) -> Range<usize> {

@@ -135,23 +135,23 @@ fn hold(seen: &Observed, tally: &mut Tally, can_see: bool) {
         (on_trial(member) || (member.is_trial && seen.mode == Mode::Canary))
             && (!member.is_available() || is_canary(member))
     };
+    // A Machine that serves, and that a repair asks a new VM for, goes only once another has taken its place.
+    let condemned = if can_see && seen.mode == Mode::Hold { tally.count(|member| member.is_condemned) } else { 0 };
+    let wanted = seen.replicas + condemned.min(seen.budget.surge).min(seen.replicas);
     if can_see {
         let extra =
             tally.count(|member| is_extra(member) && !member.is_busy()).min(seen.budget.surge).min(seen.replicas);
-        tally.shrink(tally.count(|_| true).saturating_sub(seen.replicas + extra), |member| {
+        tally.shrink(tally.count(|_| true).saturating_sub(wanted + extra), |member| {
             extra == 0 || !is_extra(member) || member.marked
         });
-        tally.shrink(tally.count(|_| true).saturating_sub(seen.replicas + extra), |_| true);
+        tally.shrink(tally.count(|_| true).saturating_sub(wanted + extra), |_| true);
     }
     replace_failed(seen, tally);
     if seen.has_fallback || !tally.staying().any(|member| member.health == Health::Doomed) {
         let counted = tally.count(|member| {
             !(on_trial(member) && (member.is_worthless() || (is_canary(member) && seen.budget.surge > 0)))
         });
-        tally.create(
-            seen.replicas.saturating_sub(counted),
-            if seen.has_fallback { Source::LastGood } else { Source::Goal },
-        );
+        tally.create(wanted.saturating_sub(counted), if seen.has_fallback { Source::LastGood } else { Source::Goal });
     }
 }
 

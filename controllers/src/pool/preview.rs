@@ -11,7 +11,9 @@ use serde::Serialize;
 
 use super::{
     course::{ClusterFacts, Facts},
+    kind::PoolKind,
     member::{Health, Member, Updating},
+    ownership::plan::claims,
     plan::{Action, Mode, Observed, Source, plan},
 };
 
@@ -85,17 +87,19 @@ pub fn deployment(
 ) -> Preview {
     let oldest_worker = oldest_worker(machines.iter());
     let uid = deployment.metadata.uid.as_deref();
-    let sets: Vec<_> = sets
-        .iter()
-        .filter(|set| uid.is_some() && keys::owner_uid(&set.metadata) == uid)
-        .cloned()
-        .map(Arc::new)
-        .collect();
-    let owner =
-        |machine: &Machine| sets.iter().find(|set| keys::owner_uid(&machine.metadata) == set.metadata.uid.as_deref());
+    let is_own =
+        |set: &&MachineSet| (uid.is_some() && keys::owner_uid(&set.metadata) == uid) || claims(deployment, set);
+    let all_sets = sets;
+    let sets: Vec<_> = all_sets.iter().filter(is_own).cloned().map(Arc::new).collect();
+    let is_in = |set: &MachineSet, machine: &Machine| keys::owner_uid(&machine.metadata) == set.metadata.uid.as_deref();
+    let owner = |machine: &Machine| sets.iter().find(|set| is_in(set, machine));
+    let is_adopted = |machine: &Machine| {
+        keys::label(&machine.metadata, keys::DEPLOYMENT_LABEL) == deployment.metadata.name.as_deref()
+            && !all_sets.iter().any(|set| is_in(set, machine))
+    };
     let machines: Vec<_> = machines
         .iter()
-        .filter(|machine| owner(machine).is_some() && !machine.is_deleting())
+        .filter(|machine| (owner(machine).is_some() || is_adopted(machine)) && !machine.is_deleting())
         .cloned()
         .map(Arc::new)
         .collect();
@@ -112,10 +116,12 @@ pub fn deployment(
     let (members, forbidden) = measure(&goal);
     let forbidden = forbidden.or_else(|| facts.skew(sets.iter().map(Arc::as_ref).max_by_key(|set| set.revision())));
     let is_held = forbidden.is_some() || spec.rollout.paused;
-    let replicas = spec.pool.replicas.unwrap_or(1) as usize;
+    let noted = sets.iter().filter_map(|set| set.spec.pool.replicas).reduce(|sum, count| sum + count);
+    let last_count = noted.or((!machines.is_empty()).then_some(machines.len() as u32));
+    let replicas = spec.pool.replicas.unwrap_or_else(|| deployment.default_count(last_count)) as usize;
     let budget = spec.rollout.budget(replicas, super::member::roll_in_place(&members));
     let (deleted, mut added) =
-        rehearse(deployment, members.clone(), budget, if is_held { Mode::Hold } else { Mode::Roll });
+        rehearse(deployment, replicas, members.clone(), budget, if is_held { Mode::Hold } else { Mode::Roll });
 
     let mut prospects = Vec::new();
     for (index, machine) in deleted
@@ -154,12 +160,12 @@ pub fn oldest_worker<'a>(machines: impl Iterator<Item = &'a Machine>) -> Option<
 /// Runs the planner as if every step worked at once. Returns the Machines that go, in order, and how many new ones stay.
 fn rehearse(
     deployment: &MachineDeployment,
+    replicas: usize,
     mut members: Vec<Member>,
     budget: Budget,
     mode: Mode,
 ) -> (indexmap::IndexSet<usize>, usize) {
     let pool = &deployment.spec.pool;
-    let replicas = pool.replicas.unwrap_or(1) as usize;
     // The budget sets the pace and not the outcome, so it is widened here, and a large pool takes a few rounds.
     let budget = Budget {
         surge: if budget.surge > 0 { replicas } else { 0 },

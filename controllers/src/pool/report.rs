@@ -7,7 +7,7 @@ use futures::future::{OptionFuture, join_all};
 use kube::Resource;
 
 use super::{kind::PoolKind, member::Member, observe::Pool, status};
-use crate::runtime::{self, Next, Result};
+use crate::runtime::{self, Key, Next, Result};
 
 /// Counts that are merely moving are written at most this often.
 pub const PROGRESS: SignedDuration = SignedDuration::from_secs(1);
@@ -20,6 +20,8 @@ impl<P: PoolKind> Pool<'_, P> {
     /// Writes the statuses that differ: news at once, and mere progress now and then.
     pub async fn report_with(&self, sets: &[Arc<MachineSet>], members: &[Member], verdict: &Verdict) -> Result<Next> {
         let (meta, before) = (self.object.meta(), self.object.pool_status());
+        let verdict = self.kept_because().unwrap_or_else(|| verdict.clone());
+        let verdict = &self.cx.failures.overlay::<P>(&Key::of(meta), verdict);
         let newest = self.sets.iter().max_by_key(|set| set.revision());
         let newer_image = self.site.as_ref().zip(newest).and_then(|(site, set)| crate::launch::newer_image(site, set));
         let mut own = status::status(meta, self.object.pool(), before, &self.roster(members, None), verdict, self.now);

@@ -1,15 +1,18 @@
 //! Keeps the MachineSets in which a deployment records its revisions.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use drover_api::{
     MachineDeployment, MachineSet, MachineSetSpec, PoolSpec, RevisionRecord, Template, Timestamp, keys, merge_patch,
-    to_json,
+    stored, to_json,
 };
 use kube::{Resource, ResourceExt, core::ObjectMeta};
 use serde_json::{Value, json};
 
-use super::course::{Course, last_good};
+use super::{
+    course::{Course, last_good},
+    plan::Mode,
+};
 
 const HISTORY: u32 = 10;
 
@@ -26,27 +29,32 @@ pub fn annotations(deployment: &MachineDeployment, sets: &[Arc<MachineSet>], rec
     });
     let own = sets.iter().find(|set| set.is_revision_of(deployment, record.restart_after.unwrap_or(Timestamp::MIN)));
     let pins = own.into_iter().chain(heir_to).find_map(|set| keys::annotation(set.meta(), keys::IMAGES));
-    json!({keys::IMAGES: pins, keys::REVISION: number.to_string(), keys::AUTOSCALER_REVISION: number.to_string(), keys::RECORD: to_json(record).to_string(), keys::CHANGE_CAUSE: cause, keys::REQUESTED_BY: editor})
+    json!({keys::IMAGES: pins, keys::REVISION: number.to_string(), keys::AUTOSCALER_REVISION: number.to_string(), keys::RECORD: stored::write(record), keys::CHANGE_CAUSE: cause, keys::REQUESTED_BY: editor})
 }
 
-pub fn new_set(deployment: &MachineDeployment, annotations: &Value, now: Timestamp) -> MachineSet {
-    let (pool, name) = (&deployment.spec.pool, deployment.set_name(now));
-    let labels = [
-        (keys::CLUSTER_LABEL.into(), pool.cluster_name.clone()),
+pub fn labels(deployment: &MachineDeployment) -> BTreeMap<String, String> {
+    BTreeMap::from([
+        (keys::CLUSTER_LABEL.into(), deployment.spec.pool.cluster_name.clone()),
         (keys::DEPLOYMENT_LABEL.into(), deployment.name_any()),
         (keys::AUTOSCALER_DEPLOYMENT_LABEL.into(), deployment.name_any()),
-    ];
+    ])
+}
+
+/// The set that records `revision`.
+pub fn new_set(deployment: &MachineDeployment, name: String, revision: &PoolSpec, annotations: &Value) -> MachineSet {
     let annotations = annotations
         .as_object()
         .into_iter()
         .flatten()
         .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into())));
     MachineSet {
-        spec: MachineSetSpec { pool: set_spec(pool, &name, pool, pool.replicas.unwrap_or_default()) },
+        spec: MachineSetSpec {
+            pool: set_spec(&deployment.spec.pool, &name, revision, revision.replicas.unwrap_or_default()),
+        },
         metadata: ObjectMeta {
             name: Some(name),
             namespace: deployment.namespace(),
-            labels: Some(labels.into()),
+            labels: Some(labels(deployment)),
             annotations: Some(annotations.collect()),
             owner_references: Some(deployment.controller_owner_ref(&()).into_iter().collect()),
             ..ObjectMeta::default()
@@ -59,10 +67,9 @@ pub fn new_set(deployment: &MachineDeployment, annotations: &Value, now: Timesta
 fn set_spec(live: &PoolSpec, name: &str, revision: &PoolSpec, replicas: u32) -> PoolSpec {
     let mut selector = live.selector.clone().unwrap_or_default();
     selector.match_labels.insert(keys::SET_LABEL.into(), name.into());
-    let template = Template {
-        metadata: live.template.metadata.clone(),
-        spec: revision.template.spec.with_live(&live.template.spec),
-    };
+    let mut metadata = live.template.metadata.clone();
+    metadata.annotations.retain(|key, _| !keys::is_own(key));
+    let template = Template { metadata, spec: revision.template.spec.with_live(&live.template.spec) };
     PoolSpec {
         replicas: Some(replicas),
         selector: Some(selector),
@@ -114,11 +121,18 @@ pub fn upkeep<'a>(
         let own = &set.spec.pool;
         let spec = set_spec(if course.is_frozen { own } else { &deployment.spec.pool }, &set.name_any(), own, replicas);
         let is_count = PoolSpec { replicas: own.replicas, ..spec.clone() } == *own;
-        (spec != *own).then(|| Upkeep {
+        // The autoscaler takes Machines outside the highest revision for a rollout, and does not scale down during one.
+        let is_in_use = is_goal || (course.verdict.is_some() && course.mode == Mode::Hold && (all > 0 || replicas > 0));
+        let shown = if is_in_use { newest.unwrap_or_default() } else { set.revision() }.to_string();
+        let is_shown = keys::annotation(set.meta(), keys::AUTOSCALER_REVISION) == Some(&shown);
+        let annotations = json!({keys::AUTOSCALER_REVISION: shown});
+        (spec != *own || !is_shown).then(|| Upkeep {
             set,
-            patch: Some(json!({"spec": merge_patch(&to_json(own), &to_json(&spec))})),
+            patch: Some(
+                json!({"metadata": {"annotations": annotations}, "spec": merge_patch(&to_json(own), &to_json(&spec))}),
+            ),
             is_count,
-            is_progress: is_count && adds_up && replicas > 0,
+            is_progress: is_shown && is_count && adds_up && replicas > 0,
         })
     };
     by_age.into_iter().filter_map(keep).collect()

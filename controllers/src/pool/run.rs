@@ -38,6 +38,8 @@ impl<P: PoolKind> Pool<'_, P> {
         if self.cluster_is_going() {
             actions.clear();
         }
+        // A round takes only so many, and moves can wait.
+        actions.sort_by_key(|action| matches!(action, Action::Move(_)));
         if actions
             .iter()
             .any(|action| matches!(action, Action::Delete(index) if members[*index].health == Health::Failed))
@@ -84,12 +86,6 @@ impl<P: PoolKind> Pool<'_, P> {
             }
             return P::store(self.cx).release(meta).await.map(|()| Next::default());
         }
-        let spec = self.object.pool();
-        if spec.template.spec.role == Role::ControlPlane && self.holds_cluster() {
-            let why =
-                format!("it keeps its Machines for as long as Cluster {} lives; delete the Cluster", spec.cluster_name);
-            return self.stall("ClusterNeedsControlPlane", why).await;
-        }
         // The garbage collector may have orphaned a set, and lifted its own finalizer, before our watch of the sets has told.
         for set in self.sets.iter().filter(|set| self.size(set).0 > 0) {
             let key = Key::of(set.meta());
@@ -105,10 +101,27 @@ impl<P: PoolKind> Pool<'_, P> {
         self.finish(writes, &members, &status::verdict(0, &roster, false)).await
     }
 
-    fn holds_cluster(&self) -> bool {
-        self.cluster.as_ref().is_some_and(|cluster| cluster.record().initialized && cluster.spec.existing.is_none())
-            && !self.cluster_is_going()
-            && self.machines.iter().flatten().any(|machine| machine.vm_id().is_some())
+    /// Why a pool that has been deleted goes on as before, if it does.
+    pub fn kept_because(&self) -> Option<Verdict> {
+        let (meta, spec) = (self.object.meta(), self.object.pool());
+        let is_deleted = meta.deletion_timestamp.is_some()
+            && keys::has_finalizer(meta, keys::FINALIZER)
+            && !keys::has_finalizer(meta, "orphan");
+        let cluster = self.cluster.as_ref().filter(|cluster| is_deleted && !cluster.is_going())?;
+        if !self.machines.iter().flatten().any(|machine| machine.vm_id().is_some()) {
+            return None;
+        }
+        let name = &spec.cluster_name;
+        if spec.template.spec.role == Role::ControlPlane {
+            let why = format!("it keeps its Machines for as long as Cluster {name} lives; delete the Cluster");
+            let is_needed = cluster.record().initialized && cluster.spec.existing.is_none();
+            return is_needed.then(|| Verdict::stalled("ClusterNeedsControlPlane", why));
+        }
+        let why = format!(
+            "it has been deleted, but keeps running, since Cluster {name} is protected. Scale it to zero to let it go. \
+             To keep it, remove its finalizer and apply it again"
+        );
+        (cluster.is_protected() && spec.replicas != Some(0)).then(|| Verdict::stalled("DeletionProtected", why))
     }
 
     pub async fn stall(&self, reason: &str, why: String) -> Result<Next> {
@@ -121,7 +134,8 @@ impl<P: PoolKind> Pool<'_, P> {
             self.set_growing(false);
             return Ok(self.report(members, verdict).await?.after_scan(scan));
         }
-        let (creates, is_last_round) = (matches!(writes.last(), Some(Write::Create(_))), writes.len() < WRITES_A_ROUND);
+        let creates = writes.iter().any(|write| matches!(write, Write::Create(_)));
+        let is_last_round = writes.len() < WRITES_A_ROUND;
         self.set_growing(creates);
         let result = self.write(writes).await;
         if is_last_round || result.is_err() {
@@ -131,20 +145,8 @@ impl<P: PoolKind> Pool<'_, P> {
             // The next round has the sets' counts after these writes.
             Ok(()) if is_last_round => self.report_with(&[], members, verdict).await.map(|_| Next::now()),
             Ok(()) => self.report(members, verdict).await.map(|_| Next::now()),
-            Err(error) if error.passes() => Err(error),
-            Err(error) => {
-                // The server's message names the Machine, which differs each time.
-                let known = self.object.pool_status().and_then(|status| Verdict::read(&status.conditions));
-                let known = known.filter(|verdict| verdict.reason == "Refused");
-                self.report(
-                    members,
-                    &known.unwrap_or_else(|| {
-                        Verdict::stalled("Refused", format!("the API server refused a Machine: {error}"))
-                    }),
-                )
-                .await?;
-                Err(error)
-            }
+            Err(error) if error.is_refusal() => self.report(members, verdict).await.and(Err(error)),
+            Err(error) => Err(error),
         }
     }
 

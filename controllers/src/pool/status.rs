@@ -24,7 +24,7 @@ pub fn counts(roster: &Roster) -> PoolStatus {
 }
 
 /// The Machine that most needs attention, if any does.
-pub fn blocker(roster: &Roster) -> Option<Verdict> {
+pub fn blocker(roster: &Roster, rolls: bool) -> Option<Verdict> {
     let troubled = roster.iter().filter(|(_, member)| !member.is_available() || member.is_stalled);
     let blockers = troubled.filter_map(|(entry, member)| {
         let mut verdict = match entry {
@@ -37,9 +37,15 @@ pub fn blocker(roster: &Roster) -> Option<Verdict> {
             Ok(machine) => machine.verdict().filter(|verdict| !verdict.message.is_empty())?,
         };
         // The pool replaces it, or has it try again, by itself.
+        let is_superseded = member.needs.is_some()
+            && member.update != Updating::Failed
+            && (verdict.reason == "UpdateFailed" || (rolls && member.is_worthless()));
+        // Its status is from before the pool last changed or deleted it.
+        let is_stale = entry.is_ok() && !member.has_caught_up && (member.leaving || !member.has_failed());
         if member.health == Health::Failed
-            || member.is_busy()
-            || (member.is_outdated() && member.update != Updating::Failed && verdict.reason == "UpdateFailed")
+            || is_superseded
+            || is_stale
+            || (member.is_busy() && verdict.reason != "Refused")
         {
             verdict.activity = Activity::Reconciling;
         }
@@ -51,7 +57,7 @@ pub fn blocker(roster: &Roster) -> Option<Verdict> {
 
 /// `rolls` is whether the pool brings outdated Machines up to date.
 pub fn verdict(wanted: u32, roster: &Roster, rolls: bool) -> Verdict {
-    let (counts, blocker) = (counts(roster), blocker(roster));
+    let (counts, blocker) = (counts(roster), blocker(roster, rolls));
     let is_current = !rolls || counts.up_to_date_replicas == wanted;
     if counts.replicas == wanted && counts.available_replicas == wanted && is_current && blocker.is_none() {
         return Verdict::ready();

@@ -28,15 +28,16 @@ impl<'a> Tally<'a> {
         let members = seen.members;
         let is_rolling =
             seen.has_fallback || members.iter().any(|member| member.is_outdated() || member.is_busy() || member.spare);
+        let vms = members.iter().filter(|member| !member.has_lost_vm).count();
         let room = match () {
             () if seen.one_at_a_time
                 && members.iter().any(|member| !member.leaving && member.health == Health::Joining) =>
             {
                 0
             }
-            () if seen.one_at_a_time => (seen.replicas + 1).saturating_sub(members.len()).min(1),
+            () if seen.one_at_a_time => (seen.replicas + 1).saturating_sub(vms).min(1),
             // Machines that are leaving still have their VMs, so they count.
-            () if is_rolling => (seen.replicas + seen.budget.surge).saturating_sub(members.len()),
+            () if is_rolling => (seen.replicas + seen.budget.surge).saturating_sub(vms),
             () => usize::MAX,
         };
         Self {

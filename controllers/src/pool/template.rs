@@ -6,12 +6,14 @@ use drover_api::{Fingerprint, Machine, MachineConfig, MachineSet, MachineSpec, k
 use kube::{Resource, ResourceExt, core::ObjectMeta};
 use serde_json::{Value, json};
 
+use super::ownership::plan::owned_by;
 use crate::managed::{Managed, map_patch};
 
 /// What every Machine of one set should have.
 pub struct Stamp<'a> {
     set: &'a MachineSet,
     labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
     managed: Managed,
     note: Option<String>,
 }
@@ -20,9 +22,12 @@ impl<'a> Stamp<'a> {
     pub fn of(set: &'a MachineSet) -> Self {
         let pool = &set.spec.pool;
         let mut labels = pool.template.metadata.labels.clone();
+        // drover's own annotations hold each Machine's state, which a template must not overwrite.
+        let mut annotations = pool.template.metadata.annotations.clone();
+        annotations.retain(|key, _| !keys::is_own(key));
         let managed = Managed {
             labels: labels.keys().cloned().collect(),
-            annotations: pool.template.metadata.annotations.keys().cloned().collect(),
+            annotations: annotations.keys().cloned().collect(),
             ..Managed::default()
         };
         labels.extend(pool.selector.iter().flat_map(|selector| selector.match_labels.clone()));
@@ -33,7 +38,7 @@ impl<'a> Stamp<'a> {
         labels.extend(
             keys::label(set.meta(), keys::DEPLOYMENT_LABEL).map(|name| (keys::DEPLOYMENT_LABEL.into(), name.into())),
         );
-        Self { set, labels, note: managed.note(), managed }
+        Self { set, labels, annotations, note: managed.note(), managed }
     }
 
     /// The annotations that tell which change made or updated a Machine.
@@ -45,7 +50,7 @@ impl<'a> Stamp<'a> {
 
     pub fn machine(&self, name: String, zone: Option<String>, origin: &Origin, spare: bool) -> Machine {
         let pool = &self.set.spec.pool;
-        let mut annotations = pool.template.metadata.annotations.clone();
+        let mut annotations = self.annotations.clone();
         let own = [(keys::MANAGED, self.note.clone()), (keys::SPARE, spare.then(|| "true".into()))];
         annotations.extend(
             own.into_iter().chain(self.provenance(origin)).filter_map(|(key, value)| Some((key.into(), value?))),
@@ -85,9 +90,7 @@ impl<'a> Stamp<'a> {
     pub fn move_patch(&self, machine: &Machine, update: Option<&Origin>) -> Value {
         let config = &self.set.spec.pool.template.spec;
         let mut patch = self.patch(machine, config).unwrap_or_default();
-        let others = machine.owner_references().iter().filter(|owner| owner.controller != Some(true)).cloned();
-        patch["metadata"]["ownerReferences"] =
-            json!(others.chain(self.set.controller_owner_ref(&())).collect::<Vec<_>>());
+        patch["metadata"]["ownerReferences"] = owned_by(machine, self.set);
         let annotations = &mut patch["metadata"]["annotations"];
         annotations[keys::UPDATE_GRANTED] = json!(update.map(|_| Fingerprint::of(config).checksum()));
         if let Some(asked) = machine
@@ -105,13 +108,14 @@ impl<'a> Stamp<'a> {
     }
 
     fn patch(&self, machine: &Machine, config: &MachineConfig) -> Option<Value> {
-        let (meta, template) = (machine.meta(), &self.set.spec.pool.template);
-        let note_matches = keys::annotation(meta, keys::MANAGED) == self.note.as_deref();
-        let parsed = (!note_matches).then(|| Managed::of(meta));
+        let meta = machine.meta();
+        // Nearly every note has the very text that would be written, and need not be parsed.
+        let mut parsed = (keys::annotation(meta, keys::MANAGED) != self.note.as_deref()).then(|| Managed::of(meta));
+        parsed.iter_mut().for_each(|parsed| parsed.annotations.retain(|key| !keys::is_own(key)));
         let ours = parsed.as_ref().unwrap_or(&self.managed);
         let labels = map_patch(meta.labels.as_ref(), &ours.labels, &self.labels);
-        let mut annotations = map_patch(meta.annotations.as_ref(), &ours.annotations, &template.metadata.annotations);
-        if note_matches && labels.is_empty() && annotations.is_empty() && machine.spec.config == *config {
+        let mut annotations = map_patch(meta.annotations.as_ref(), &ours.annotations, &self.annotations);
+        if *ours == self.managed && labels.is_empty() && annotations.is_empty() && machine.spec.config == *config {
             return None;
         }
         annotations.insert(keys::MANAGED.into(), json!(self.note));

@@ -14,7 +14,7 @@ use super::{
     plan::{Action, Source},
     template::Stamp,
 };
-use crate::runtime::{Entry, Key, Result, entry_meta};
+use crate::runtime::{Entry, Error, Key, Result, entry_meta};
 
 /// A long scale-up looks again this often, so that an edit made meanwhile is obeyed.
 pub const WRITES_A_ROUND: usize = 250;
@@ -96,19 +96,21 @@ impl<P: PoolKind> Pool<'_, P> {
             Write::Patch(machine, patch) => machines.patch(machine.meta(), patch).await,
             Write::Delete(entry) => machines.delete(entry_meta(entry)).await,
         };
-        // After a failure no more are begun, but those in flight are seen to their end, so that the store learns of them.
-        let failure = Mutex::new(None);
+        // After a failure no more of its kind are begun. Other kinds go on, since admission may refuse only one.
+        // Those in flight are seen to their end, so that the store learns of them.
+        let failures = Mutex::new(Vec::new());
         let attempts: Vec<_> = writes
             .into_iter()
             .map(|next| async {
-                if failure.lock().is_none()
-                    && let Err(error) = write(next).await
-                {
-                    failure.lock().get_or_insert(error);
+                let kind = std::mem::discriminant(&next);
+                let has_failed = failures.lock().iter().any(|(failed, _)| *failed == kind);
+                if !has_failed && let Err(error) = write(next).await {
+                    failures.lock().push((kind, error));
                 }
             })
             .collect();
         stream::iter(attempts).buffer_unordered(WRITES_AT_ONCE).count().await;
-        failure.into_inner().map_or(Ok(()), Err)
+        let errors = failures.into_inner().into_iter().map(|(_, error)| error);
+        errors.max_by_key(Error::is_refusal).map_or(Ok(()), Err)
     }
 }

@@ -56,6 +56,11 @@ impl Error {
         self.is_stale() || self.may_have_landed() || self.code() == Some(429)
     }
 
+    /// An API server has turned the request down, and will again. A webhook that cannot be called shows as a 500.
+    pub fn is_refusal(&self) -> bool {
+        self.code().is_some_and(|code| code == 500 || !self.passes())
+    }
+
     pub fn may_have_landed(&self) -> bool {
         matches!(self, Self::Unanswered(_)) || self.code().is_some_and(|code| code >= 500)
     }

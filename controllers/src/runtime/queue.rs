@@ -46,7 +46,7 @@ impl Next {
 type Reconciler = Box<dyn Fn(Key) -> BoxFuture<'static, Result<Next>> + Send + Sync>;
 
 pub struct Queue {
-    name: &'static str,
+    pub name: &'static str,
     reconciler: OnceLock<Reconciler>,
     /// A key is here for as long as it has a task.
     alarms: Mutex<HashMap<Key, Arc<Notify>>>,

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
 
-use super::{Change, Entry, Key, Result, Stored, api, cache::Cache, decode, entry_meta, now, since};
+use super::{Change, Entry, Error, Key, Result, Stored, api, cache::Cache, decode, entry_meta, now, since};
 
 const WRITES_IN_FLIGHT: usize = 24;
 
@@ -69,6 +69,12 @@ impl<K: Stored> Store<K> {
         self.cache.read().group(group).map(|(_, entry)| entry.clone()).collect()
     }
 
+    /// Those of the group's entries whose metadata is wanted.
+    pub fn find_in(&self, group: &str, is_wanted: impl Fn(&ObjectMeta) -> bool) -> Vec<Entry<K>> {
+        let cache = self.cache.read();
+        cache.group(group).map(|(_, entry)| entry).filter(|entry| is_wanted(entry_meta(entry))).cloned().collect()
+    }
+
     /// The group's objects that can be read.
     pub fn all_in(&self, group: &str) -> Vec<Arc<K>> {
         self.entries_in(group).into_iter().flatten().collect()
@@ -106,7 +112,25 @@ impl<K: Stored> Store<K> {
             {"op": "add", "path": "/status", "value": status},
         ]);
         let url = format!("{}/status", url::<K>(&Key::of(meta)));
-        self.write(meta, Method::PATCH, url, "application/json-patch+json", patch).await
+        let mut written = self.write(meta, Method::PATCH, url, "application/json-patch+json", patch).await;
+        // A test that fails is answered like an invalid object, although the view was merely stale.
+        if let Err(Error::Refused(refusal)) = &mut written
+            && refusal.code == 422
+        {
+            let key = Key::of(meta);
+            self.refresh(&key).await?;
+            if self.entry(&key).is_none_or(|now| entry_meta(&now).uid != meta.uid) {
+                refusal.code = 409;
+            }
+        }
+        written
+    }
+
+    /// Changes some fields of the status, and leaves the others.
+    pub async fn patch_status(&self, meta: &ObjectMeta, fields: Value) -> Result<()> {
+        let patch = json!({"metadata": {"resourceVersion": meta.resource_version}, "status": fields});
+        let url = format!("{}/status", url::<K>(&Key::of(meta)));
+        self.write(meta, Method::PATCH, url, "application/merge-patch+json", patch).await
     }
 
     pub async fn delete(&self, meta: &ObjectMeta) -> Result<()> {

@@ -20,6 +20,8 @@ use crate::launch::{Frozen, Member};
 /// An image whose VMs never join, and one that does not exist.
 pub const BAD: &str = "bad";
 pub const MISSING: &str = "missing";
+/// A command of `bootstrap.postCommands` that fails.
+pub const FAILING_COMMAND: &str = "this-fails";
 
 #[derive(Default)]
 pub struct Cloud {
@@ -58,6 +60,8 @@ pub struct Host {
     pub boots: u32,
     pub ailment: Option<Ailment>,
     pub was_harmed: bool,
+    /// Its Node is Ready, and has the condition KernelDeadlock.
+    pub is_deadlocked: bool,
     pub is_restarting: bool,
     pub has_joined: bool,
     /// Since when it has been both joined and up.
@@ -137,6 +141,7 @@ impl World {
                 boots: 1,
                 ailment: None,
                 was_harmed: false,
+                is_deadlocked: false,
                 is_restarting: false,
                 has_joined: false,
                 answers_since: None,
@@ -174,6 +179,7 @@ impl World {
             after(seconds(10.0, 60.0), move |world| {
                 world.change(&name, |host| {
                     (host.is_restarting, host.boots) = (false, host.boots + 1);
+                    host.is_deadlocked &= happens(0.5);
                     host.ailment.take_if(|ailment| *ailment == Ailment::Hung);
                 });
             });

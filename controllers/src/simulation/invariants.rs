@@ -74,6 +74,10 @@ impl World {
         let Some(current) = self.management.get(plural, pool).filter(|pool| !is_deleting(pool)) else {
             return Vec::new();
         };
+        // The manager is about to write back the count that was left out.
+        if current["spec"]["replicas"].is_null() {
+            return Vec::new();
+        }
         let earlier = self.intent.specs.iter().filter(|(until, name, _)| name == pool && now() < *until + NEWS);
         earlier.map(|(.., spec)| spec).chain([&current["spec"]]).map(|spec| Asked::deserialize(spec).unwrap()).collect()
     }
@@ -144,7 +148,7 @@ impl World {
             return;
         }
         let machine = Machine::deserialize(written).unwrap();
-        if let Some(host) = machine.vm_id().map(host_name) {
+        if let Some(host) = machine.vm_id().filter(|_| machine.record().is_some()).map(host_name) {
             let owner = &self.cloud.hosts[host].member;
             assert!(
                 owner.incarnation == machine.incarnation(),
@@ -172,12 +176,6 @@ impl World {
             return;
         }
         self.intent.losses.extend(self.is_late.then(now));
-        // A pool that does not roll has no budget for the new VM that was asked of one Machine.
-        if before.pending_repair() == Some(drover_api::RepairAction::Recreate)
-            && (pool.0 != DEPLOYMENTS || asked.iter().any(|asked| asked.rollout.paused))
-        {
-            return;
-        }
         let floor = |asked: &Asked| {
             asked
                 .replicas()
@@ -263,6 +261,18 @@ impl World {
         if self.cloud.hosts[&member.host].answers_since.is_some() {
             self.judge_endpoint(&member.host);
         }
+    }
+
+    /// Does something that says nothing about which VMs are wanted, and sees that none is launched, changed or ended.
+    pub fn judge_unchanged(&mut self, invariant: &str, act: impl FnOnce(&mut Self)) {
+        let vms = |world: &Self| {
+            Vec::from_iter(world.cloud.hosts.values().map(|host| (host.vm.state, host.boots, host.version)))
+        };
+        let before = vms(self);
+        act(self);
+        let settles = self.settles_within(120);
+        assert_eq!(vms(self), before, "{invariant}: a VM has changed");
+        assert!(settles, "never settles: {:?}", self.unsettled());
     }
 
     /// What holds once all is Ready, and goes on holding without a write.

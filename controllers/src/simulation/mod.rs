@@ -1,14 +1,18 @@
 //! The real controllers and the real repairer, in a world that lives in memory and follows from one seed.
 //!
 //! ```text
-//!  scenario, hazards ─▶ World ◀─ network ◀─ manager, repairer
+//!  scenario, hazards,
+//!  users, autoscaler ─▶ World ◀─ network ◀─ manager, repairer
 //!                         │
 //!      server (twice), cloud, balancer, nodes, etcd ─▶ invariants
 //! ```
 //!
 //! Only one thing happens at a time: an event of the agenda, and then all that the manager does until it waits again.
 
+mod admission;
+mod autoscaler;
 mod balancer;
+mod careless;
 mod cloud;
 mod etcd;
 mod hazards;
@@ -58,6 +62,12 @@ pub struct World {
     /// Requests for this plural, or for any if it is empty, are answered with this status, and counted.
     refusal: Option<(Side, &'static str, u16)>,
     refused: usize,
+    denial: Option<admission::Denial>,
+    /// The next write that admission refuses must soon show on an object.
+    judges_silence: bool,
+    is_autoscaled: bool,
+    /// Nothing can be run in a pod.
+    exec_fails: bool,
     updates_fail: bool,
     learning_seconds: f64,
     is_cut_off: bool,
@@ -104,12 +114,16 @@ impl World {
         world.is_told = std::env::var_os("DROVER_TELL").is_some();
         let lease = json!({"holderIdentity": "it", "leaseDurationSeconds": i32::MAX, "renewTime": "2027-01-01T00:00:00.000000Z"});
         world.management.create("leases", json!({"metadata": {"name": keys::lease(None).1}, "spec": lease})).unwrap();
+        world.management.create("namespaces", json!({"metadata": {"name": "default"}})).unwrap();
         world.start_manager();
         world.repair();
         world
     }
 
     fn start_manager(&mut self) {
+        if self.manager.is_some() {
+            return;
+        }
         let idle = Arc::new(Notify::new());
         let bell = idle.clone();
         let runtime =
@@ -130,7 +144,8 @@ impl World {
 
     /// Each minute, and now and then twice at once. A run that would find nothing is mostly saved.
     fn repair(&mut self) {
-        let is_well = self.management.all("machines").all(|machine| machine["status"]["phase"] == "Ready");
+        let is_well = self.management.all("machines").all(|machine| machine["status"]["phase"] == "Ready")
+            && !self.cloud.running().any(|(_, host)| host.is_deadlocked);
         if let Some(manager) = self.manager.as_ref().filter(|_| !is_well || happens(0.05)) {
             for _ in 0..if happens(0.1) { 2 } else { 1 } {
                 manager.runtime.spawn(async {

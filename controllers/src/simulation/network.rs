@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 
 use super::{
     World,
+    admission::DENIAL,
     outside::{after, happens, pick, seconds},
 };
 
@@ -97,10 +98,14 @@ pub struct Request {
 }
 
 fn refusal(code: u16) -> Response {
+    refusal_saying(code, &format!("status {code}"))
+}
+
+fn refusal_saying(code: u16, message: &str) -> Response {
     let reason = [(404, "NotFound"), (409, "Conflict")]
         .into_iter()
         .find_map(|(known, reason)| (known == code).then_some(reason));
-    let status = json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason.unwrap_or("Other"), "message": format!("status {code}")});
+    let status = json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason.unwrap_or("Other"), "message": message});
     (StatusCode::from_u16(code).unwrap(), status.to_string()).into_response()
 }
 
@@ -114,6 +119,9 @@ impl World {
         {
             self.refused += 1;
             return refusal(code);
+        }
+        if let Some(code) = self.admit(side, &request) {
+            return refusal_saying(code, DENIAL);
         }
         let server = if side == Side::Workload { &mut self.workload } else { &mut self.management };
         let (plural, name) = (request.plural.as_str(), request.name.as_str());

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{
     World,
-    cloud::{Ailment, BAD, BadBoot, Host},
+    cloud::{Ailment, BAD, BadBoot, FAILING_COMMAND, Host},
     network::Request,
     outside::{after, now, seconds},
     server::{Answer, is_deleting, name, text},
@@ -166,6 +166,39 @@ impl World {
         }
         self.renew_certificates(name);
         self.change(name, |host| host.has_joined = true);
+        self.run_post_commands(name);
+    }
+
+    fn run_post_commands(&mut self, name: &str) {
+        let host = self.host(name);
+        let script = &host.launch.request.user_data.0;
+        if script.contains(FAILING_COMMAND) {
+            host.console = "drover: bootstrap.postCommands[0] has failed\ndrover: failed in run_command with status 1";
+        } else if script.contains(keys::BOOTED) {
+            let name = name.to_owned();
+            after(seconds(0.0, 20.0), move |world| {
+                world.workload.patch("nodes", &name, &json!({"metadata": {"annotations": {keys::BOOTED: ""}}})).ok();
+            });
+        }
+    }
+
+    /// Every worker in a zone hangs, and comes back by itself.
+    pub fn fail_zone(&mut self, zone: &str, lasts: Duration) {
+        let is_hit = |host: &Host| {
+            host.vm.zone.as_deref() == Some(zone) && host.launch.request.role == Role::Worker && host.is_up()
+        };
+        for name in Vec::from_iter(self.cloud.running().filter(|(_, host)| is_hit(host)).map(|(name, _)| name.clone()))
+        {
+            self.harm(&name, Ailment::Hung);
+            after(lasts, move |world| {
+                world.change(&name, |host| _ = host.ailment.take_if(|ailment| *ailment == Ailment::Hung))
+            });
+        }
+    }
+
+    pub fn deadlock(&mut self, name: &str) {
+        self.note(format_args!("{name} is deadlocked"));
+        self.change(name, |host| (host.is_deadlocked, host.was_harmed) = (true, true));
     }
 
     fn renew_certificates(&mut self, name: &str) {
@@ -188,8 +221,12 @@ impl World {
         let (status, was) = (if is_ready { "True" } else { "Unknown" }, &node["status"]["conditions"][0]);
         let since = if was["status"] == status { was["lastTransitionTime"].clone() } else { json!(api_time(now())) };
         let info = json!({"kubeletVersion": host.version, "bootID": host.boots.to_string()});
-        let report =
-            json!({"conditions": [{"type": "Ready", "status": status, "lastTransitionTime": since}], "nodeInfo": info});
+        let mut conditions = vec![json!({"type": "Ready", "status": status, "lastTransitionTime": since})];
+        if host.is_deadlocked {
+            let new = json!({"type": "KernelDeadlock", "status": "True", "lastTransitionTime": api_time(now())});
+            conditions.push(node["status"]["conditions"].get(1).cloned().unwrap_or(new));
+        }
+        let report = json!({"conditions": conditions, "nodeInfo": info});
         self.workload.patch("nodes", &name, &json!({"status": report})).unwrap();
         self.note(format_args!("Node {name} is Ready: {status}"));
         let leaving =

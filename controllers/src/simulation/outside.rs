@@ -92,6 +92,13 @@ pub fn connect(config: Config) -> kube::Result<Client> {
 
 pub async fn exec(_: &Api<Pod>, pod: &str, _: &str, words: Vec<String>) -> kube::Result<(bool, String, String)> {
     let pod = pod.to_owned();
-    let answer = network::call(network::Side::Workload, move |world| world.etcdctl(&pod, &words)).await;
-    answer.ok().flatten().ok_or_else(|| kube::Error::Api(Status::failure("no answer", "").with_code(502).boxed()))
+    let refusal = |message: &str, code| kube::Error::Api(Status::failure(message, "").with_code(code).boxed());
+    let run = move |world: &mut World| {
+        if world.exec_fails {
+            Some(Err(refusal("exec is forbidden", 403)))
+        } else {
+            world.etcdctl(&pod, &words).map(Ok)
+        }
+    };
+    network::call(network::Side::Workload, run).await.ok().flatten().unwrap_or_else(|| Err(refusal("no answer", 502)))
 }

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::{
     World,
+    admission::Denial,
     cloud::{Ailment, BAD, BadBoot, MISSING},
     minutes,
     network::Weather,
@@ -36,7 +37,8 @@ impl World {
         world.cloud.balancer.registers_at_launch = happens(0.5);
         world.create("Cluster", "demo", json!({"provider": {"local": {}}}));
         let rollout = || json!({"progressDeadline": "6m", "canary": pick(&["0s", "0s", "1m"]), "onFailure": pick(&["Halt", "Rollback"])});
-        let repair = json!({"unhealthyAfter": "1m", "joinTimeout": "4m"});
+        let conditions = json!([{"type": "KernelDeadlock", "status": "True"}]);
+        let repair = json!({"unhealthyAfter": "1m", "joinTimeout": "4m", "conditions": conditions});
         let own = template(merged(policy(), json!({"role": "ControlPlane"})));
         world.create_pool(
             "MachineDeployment",
@@ -44,10 +46,14 @@ impl World {
             pick(&[1, 3, 3]),
             merged(own, json!({"rollout": rollout(), "repair": repair})),
         );
-        let own = template(merged(policy(), json!({"vm": {"types": ["big", "small"]}})));
+        let bootstrap = pick(&[json!({}), json!({}), json!({"postCommands": ["true"]})]);
+        let own = template(merged(policy(), json!({"vm": {"types": ["big", "small"]}, "bootstrap": bootstrap})));
         let zones = pick(&[json!([]), json!(["a", "b"])]);
         let spec = json!({"rollout": merged(rollout(), budget()), "repair": repair, "failureDomains": zones, "minReady": pick(&["0s", "20s"])});
         world.create_pool("MachineDeployment", "workers", pick(&[1, 2, 3, 4]), merged(own, spec));
+        if happens(0.3) {
+            world.autoscale();
+        }
         if happens(0.3) {
             world.create_pool("MachineSet", "set", 1, json!({"repair": repair}));
         }
@@ -82,7 +88,9 @@ impl World {
         let (owner, pool) = (pick(&["cp", "workers", "workers", "set", "lone"]), pick(&["cp", "workers", "workers"]));
         let machines = Vec::from_iter(self.management.all("machines").map(|machine| name(machine).to_owned()));
         let hosts = Vec::from_iter(self.cloud.running().map(|(name, _)| name.clone()));
-        match pick(&Vec::from_iter(0..26)) {
+        let mut workers = [self.hosts("workers"), self.hosts("set")].concat();
+        workers.retain(|host| self.cloud.hosts[host].is_up());
+        match pick(&Vec::from_iter(0..34)) {
             0..3 => self.edit(DEPLOYMENTS, "workers", json!({"replicas": pick(&[0, 1, 2, 3, 4, 5])})),
             3 => self.edit(DEPLOYMENTS, "cp", json!({"replicas": pick(&[1, 1, 3, 3, 5])})),
             4 => self.edit("machinesets", "set", json!({"replicas": pick(&[0, 1, 2])})),
@@ -117,6 +125,13 @@ impl World {
                 self.cut_off(true);
                 after(seconds(0.0, 400.0), |world| world.cut_off(false));
             }
+            25..29 => self.slip(),
+            29 | 30 => {
+                self.denial = Some(Denial::any());
+                after(seconds(0.0, 300.0), |world| world.denial = None);
+            }
+            31 => self.fail_zone(pick(&["a", "b"]), seconds(60.0, 900.0)),
+            32 if !workers.is_empty() => self.deadlock(&pick(&workers)),
             _ => self.crash(),
         }
     }
@@ -129,6 +144,7 @@ impl World {
 
     fn calm(&mut self) {
         self.note(format_args!("calm"));
+        (self.denial, self.is_autoscaled) = Default::default();
         (self.weather, self.crashes, self.management.lag, self.workload.lag) = Default::default();
         (self.cloud.without_capacity, self.updates_fail) = Default::default();
         for (plural, owner) in
@@ -165,9 +181,12 @@ impl World {
         let is_lost = |machine: &&Value| {
             let host = self.cloud.hosts.get(text(&machine["spec"]["providerID"]).trim_start_matches("sim://"));
             let is_beyond_repair = host.is_some_and(|host| {
-                host.ailment.is_some() || (!host.has_joined && peek() > host.vm.launched_at + minutes(15))
+                host.ailment.is_some()
+                    || host.is_deadlocked
+                    || (!host.has_joined && peek() > host.vm.launched_at + minutes(15))
             });
-            is_beyond_repair || (name(machine) == "lone" && machine["status"]["state"] == "Failed")
+            let has_lost_record = verdict(machine).is_some_and(|said| said.reason == "RecordLost");
+            is_beyond_repair || has_lost_record || (name(machine) == "lone" && machine["status"]["state"] == "Failed")
         };
         for name in
             Vec::from_iter(self.management.all("machines").filter(is_lost).map(|machine| name(machine).to_owned()))
@@ -177,15 +196,40 @@ impl World {
     }
 
     fn disturb_nothing(&mut self) {
-        let record = |world: &Self| {
-            Vec::from_iter(world.cloud.hosts.values().map(|host| (host.vm.state, host.boots, host.version)))
-        };
-        let before = record(self);
-        self.wipe_statuses();
-        self.crash();
-        self.configure("workers", json!({"node": {"labels": {"last": "1"}}, "vm": {"tags": {"last": "1"}}}));
-        self.settle();
-        assert_eq!(record(self), before, "only intent disrupts: a restart or a label has changed a VM");
+        self.judge_unchanged("only intent disrupts", |world| {
+            world.wipe_statuses();
+            world.crash();
+            world.configure("workers", json!({"node": {"labels": {"last": "1"}}, "vm": {"tags": {"last": "1"}}}));
+        });
+    }
+
+    fn be_careless(&mut self) {
+        for _ in 0..3 {
+            self.judge_unchanged("bookkeeping is not intent", |world| {
+                world.change_the_weather();
+                world.slip_at_rest();
+                world.run_for(seconds(0.0, 120.0));
+                world.calm();
+            });
+        }
+    }
+
+    /// Asks for work that takes every kind of write, while admission refuses one kind.
+    fn meet_refusals(&mut self) {
+        (self.denial, self.judges_silence) = (Some(Denial::any()), true);
+        self.edit(DEPLOYMENTS, "workers", merged(template(image("refused")), json!({"replicas": 2})));
+        self.run_for(minutes(4));
+        (self.denial, self.judges_silence) = Default::default();
+        self.settle_with_help();
+    }
+
+    fn settle_with_help(&mut self) {
+        let settles = (0..12).any(|_| {
+            let settles = self.settles_within(15);
+            self.attend();
+            settles && self.unsettled().is_none()
+        });
+        assert!(settles, "never settles: {:?}", self.unsettled());
     }
 
     fn end(&mut self) {
@@ -211,19 +255,15 @@ fn live(seed: u64) -> World {
         world.run_for(Duration::from_secs(pick(&[0, 1, 10, 30, 60, 240])));
     }
     world.calm();
-    let settles = (0..12).any(|_| {
-        let settles = world.settles_within(15);
-        world.attend();
-        settles && world.unsettled().is_none()
-    });
-    assert!(settles, "never settles: {:?}", world.unsettled());
+    world.settle_with_help();
     world.run_for(minutes(3));
     world.settle();
     world.judge_rest();
+    pick::<fn(&mut World)>(&[World::disturb_nothing, World::be_careless, World::be_careless, World::meet_refusals])(
+        &mut world,
+    );
     if happens(0.5) {
-        world.disturb_nothing()
-    } else {
-        world.end()
+        world.end();
     }
     world
 }

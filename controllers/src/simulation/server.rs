@@ -130,6 +130,11 @@ impl Server {
         self.forget();
     }
 
+    /// Loses all objects of a kind, as when a management cluster is replaced.
+    pub fn lose(&mut self, plural: &str) {
+        self.objects.remove(plural);
+    }
+
     pub fn forget(&mut self) {
         (self.forgotten, self.history) = (self.version, Vec::new());
     }

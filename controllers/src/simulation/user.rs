@@ -102,7 +102,9 @@ impl World {
         let learner =
             || self.etcd.members.iter().find(|member| !member.votes && self.cloud.hosts[&member.host].is_up());
         let said = unready.or_else(launch).map(|object| format!("{}: {:?}", name(object), verdict(object)));
-        said.or_else(|| learner().map(|member| format!("{member:?}")))
+        let deadlocked =
+            self.cloud.running().find(|(_, host)| host.is_deadlocked).map(|(name, _)| format!("{name} is deadlocked"));
+        said.or(deadlocked).or_else(|| learner().map(|member| format!("{member:?}")))
     }
 
     /// Returns whether all has been Ready for two looks in a row, within that many minutes.

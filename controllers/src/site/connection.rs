@@ -31,6 +31,10 @@ pub struct Cloud {
 
 impl Cloud {
     pub async fn of(cx: &Context, cluster: &Cluster, site: &Site) -> drover_provider::Result<Self> {
+        // Under a wrong id the cloud would list no VM, and every Machine would be taken for lost.
+        if cluster.known_record().is_none() {
+            return Err(drover_provider::Error::unavailable("the Cluster has no id yet; see its conditions"));
+        }
         let generation = cluster.metadata.generation;
         let known = site
             .connection

@@ -92,6 +92,15 @@ impl Site {
         cx.queues.cluster.wake(&self.key);
     }
 
+    /// Has the cluster controller read the Cluster's Secrets again, and use them without waiting for its next retry.
+    pub fn forget_credentials(&self, cx: &Context) {
+        *self.connection.lock() = None;
+        let mut memory = self.cluster.lock();
+        memory.refresh();
+        memory.end_wait();
+        cx.queues.cluster.wake(&self.key);
+    }
+
     /// Kubernetes waits five seconds between marking a namespace and deleting what is in it, so a recent answer holds.
     pub async fn look_at_namespace(&self, cx: &Context) -> crate::runtime::Result<()> {
         if self.namespace_is_going.lock().is_none_or(|(_, read)| since(read) > Duration::from_secs(1)) {

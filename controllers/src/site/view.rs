@@ -31,6 +31,8 @@ pub struct ClusterView {
     pub etcd: control_plane::Clearance,
     /// It is protected, and its namespace is being deleted.
     pub must_outlive_namespace: bool,
+    /// It has been deleted, and only its protection keeps it.
+    pub is_deleted_but_protected: bool,
     pub console_is_free: bool,
     /// How many Nodes its pod range holds, where drover knows that.
     pub most_nodes: Option<usize>,
@@ -82,6 +84,7 @@ impl Site {
             etcd: self.etcd.lock().clearance.clone(),
             must_outlive_namespace: cluster.is_protected()
                 && self.namespace_is_going.lock().is_some_and(|(is_going, _)| is_going),
+            is_deleted_but_protected: cluster.metadata.deletion_timestamp.is_some() && !deleting,
             has_workers: cx.machines.has_any(&group::workers(&self.key)),
         }
     }

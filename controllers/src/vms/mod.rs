@@ -211,7 +211,8 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
     let orphans = tidy(&cx, &site);
     let scan = since(began);
     if let Some(workload) = site.link().workload() {
-        for node in orphans.iter().filter_map(|identity| workload.node(identity)) {
+        let nodes = orphans.iter().filter_map(|identity| workload.node(identity));
+        for node in nodes.filter(|node| node.metadata.deletion_timestamp.is_none()) {
             workload.nodes.delete(&node.metadata).await?;
         }
     }

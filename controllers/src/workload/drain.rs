@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use drover_api::{SignedDuration, Timestamp, keys};
+use drover_api::{SignedDuration, Timestamp, keys, stored};
 use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
 use kube::{
     ResourceExt,
     core::{Selector, SelectorExt},
 };
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::Node;
 
@@ -19,6 +20,10 @@ pub const DETACH_WITHIN: SignedDuration = SignedDuration::from_mins(5);
 /// The scheduler may bind a pod this long after a cordon that it has not seen yet.
 const SCHEDULER_LAG: SignedDuration = SignedDuration::from_secs(10);
 
+const EXCLUDE_FROM_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+/// The priority of `system-cluster-critical`. That of `system-node-critical` is above it.
+const CRITICAL_PRIORITY: i32 = 2_000_000_000;
+
 /// Kept on the Node, so that a restarted manager knows when the drain began, and whose cordon it is.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -26,11 +31,43 @@ pub struct Cordon {
     pub since: Timestamp,
     /// Somebody else had cordoned the Node already, so it stays cordoned afterwards.
     pub was_cordoned: bool,
+    /// When the drain began, if that was before this cordon because somebody lifted an earlier one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub began: Option<Timestamp>,
+    /// drover has taken the Node out of the Services' load balancers, and puts it back afterwards.
+    #[serde(default)]
+    pub excludes: bool,
 }
 
 impl Node {
     pub fn cordon(&self) -> Option<Cordon> {
-        serde_json::from_str(keys::annotation(&self.metadata, keys::DRAIN)?).ok()
+        stored::annotation(&self.metadata, keys::DRAIN)?.ok()
+    }
+
+    /// The merge patch that cordons the Node for an operation that was asked for at `asked`.
+    pub fn cordon_patch(&self, asked: Timestamp, now: Timestamp) -> Value {
+        let earlier = self.cordon();
+        let excluded = keys::label(&self.metadata, EXCLUDE_FROM_BALANCERS);
+        let cordon = Cordon {
+            since: now,
+            was_cordoned: earlier.is_none() && self.is_cordoned,
+            began: earlier.map(|earlier| earlier.began.unwrap_or(earlier.since).max(asked)),
+            excludes: excluded.is_none() || earlier.is_some_and(|earlier| earlier.excludes),
+        };
+        let labels = json!({EXCLUDE_FROM_BALANCERS: excluded.unwrap_or_default()});
+        let metadata = json!({"annotations": {keys::DRAIN: stored::write(&cordon)}, "labels": labels});
+        json!({"metadata": metadata, "spec": {"unschedulable": true}})
+    }
+
+    /// The merge patch that undoes drover's cordon, if the Node has one.
+    pub fn uncordon_patch(&self) -> Option<Value> {
+        let cordon = self.cordon()?;
+        let stays_cordoned = cordon.was_cordoned && self.is_cordoned;
+        let mut patch = json!({"metadata": {"annotations": {keys::DRAIN: null}}, "spec": {"unschedulable": stays_cordoned.then_some(true)}});
+        if cordon.excludes {
+            patch["metadata"]["labels"] = json!({EXCLUDE_FROM_BALANCERS: null});
+        }
+        Some(patch)
     }
 
     /// When a drain that began at `since` stops waiting, if ever.
@@ -61,6 +98,11 @@ pub fn fate(pod: &Pod, node_is_ready: bool, cordoned: Timestamp, now: Timestamp)
         Some(deadline) if !node_is_ready && now >= deadline.0 => Fate::Stays,
         Some(_) => Fate::Leaving,
     }
+}
+
+/// Other pods may need it in order to shut down, so it is evicted after them.
+pub fn is_critical(pod: &Pod) -> bool {
+    pod.spec.as_ref().and_then(|spec| spec.priority).is_some_and(|priority| priority >= CRITICAL_PRIORITY)
 }
 
 /// A pod that arrived despite the cordon would arrive again each time that it was evicted.
@@ -125,8 +167,6 @@ pub fn claims<'a>(pods: impl Iterator<Item = &'a Pod>) -> BTreeSet<(String, Stri
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
-
     use super::*;
 
     const CORDONED: Timestamp = Timestamp::constant(1_000, 0);

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use drover_api::Timestamp;
+use drover_api::{Timestamp, list};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::{
     core::v1::{PersistentVolume, PersistentVolumeClaim, Pod},
     policy::v1::PodDisruptionBudget,
+    storage::v1::VolumeAttachment,
 };
 use kube::{
     Api, Client, ResourceExt,
@@ -29,21 +30,42 @@ pub enum Left {
 }
 
 pub async fn pass(client: &Client, node: &Node, cordoned: Timestamp) -> Result<Left> {
-    let on_node = ListParams::default().fields(&format!("spec.nodeName={}", node.name()));
-    let (pods, now) = (api(Api::<Pod>::all(client.clone()).list(&on_node)).await?.items, runtime::now());
+    let (pods, now) = (pods_on(client, node).await?, runtime::now());
     let with = |wanted: Fate| pods.iter().filter(move |pod| drain::fate(pod, node.is_ready, cordoned, now) == wanted);
 
-    let evictions: Vec<_> = with(Fate::Evict).map(|pod| evict(client, pod)).collect();
+    let going = || with(Fate::Evict).chain(with(Fate::Leaving));
+    let only_critical_are_left = going().all(drain::is_critical);
+    let due = || with(Fate::Evict).filter(|pod| only_critical_are_left || !drain::is_critical(pod));
+    let evictions: Vec<_> = due().map(|pod| evict(client, pod)).collect();
     let results: Vec<_> = stream::iter(evictions).buffered(EVICTIONS_AT_ONCE).collect().await;
-    let count = results.len() + with(Fate::Leaving).count();
-    let first = match with(Fate::Evict).zip(results).find_map(|(pod, result)| Some((pod, result.err()?))) {
+    let count = going().count();
+    let first = match due().zip(results).find_map(|(pod, result)| Some((pod, result.err()?))) {
         Some((pod, refusal)) => format!("{} {}", qualified(pod), explain(client, pod, refusal).await?),
-        None => match with(Fate::Evict).chain(with(Fate::Leaving)).map(qualified).min() {
+        None => match due().chain(with(Fate::Leaving)).map(qualified).min() {
             Some(pod) => format!("{pod} is shutting down"),
             None => return volumes(client, node, with(Fate::Stays).filter(|pod| is_running(pod)).collect()).await,
         },
     };
     Ok(Left::Pods(format!("waiting for {count} pod{}: {first}", if count == 1 { "" } else { "s" })))
+}
+
+async fn pods_on(client: &Client, node: &Node) -> Result<Vec<Pod>> {
+    let on_node = ListParams::default().fields(&format!("spec.nodeName={}", node.name()));
+    Ok(api(Api::<Pod>::all(client.clone()).list(&on_node)).await?.items)
+}
+
+/// Deletes the pods of a Node whose VM is gone. Kubernetes would leave them Ready for another minute.
+pub async fn delete_pods(client: &Client, node: &Node) -> Result<()> {
+    let delete = async |pod: Pod| {
+        let same = Preconditions { uid: pod.uid(), resource_version: None };
+        let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
+        match api(pods.delete(&pod.name_any(), &DeleteParams::default().preconditions(same).grace_period(0))).await {
+            Err(error) if !error.is_stale() => Err(error),
+            _ => Ok(()),
+        }
+    };
+    let deletions: Vec<_> = pods_on(client, node).await?.into_iter().map(delete).collect();
+    stream::iter(deletions).buffer_unordered(EVICTIONS_AT_ONCE).collect::<Vec<_>>().await.into_iter().collect()
 }
 
 fn is_running(pod: &Pod) -> bool {
@@ -71,18 +93,23 @@ async fn explain(client: &Client, pod: &Pod, refusal: Error) -> Result<String> {
 
 /// The volumes of the pods that stay will never detach, so only the others are waited for.
 async fn volumes(client: &Client, node: &Node, staying: Vec<&Pod>) -> Result<Left> {
-    let mut attached: BTreeSet<_> = node.volumes.iter().collect();
-    let mut kept = BTreeSet::new();
-    for (namespace, name) in drain::claims(staying.into_iter()).into_iter().filter(|_| !attached.is_empty()) {
+    // A Node's status drops a volume when its detaching begins. Its VolumeAttachment goes once that has finished.
+    let attachments = Api::<VolumeAttachment>::all(client.clone());
+    let attachments = api(attachments.list(&list::cached(ListParams::default()))).await?;
+    let on_node = attachments.into_iter().filter(|attachment| attachment.spec.node_name == node.name());
+    let attached = on_node.filter_map(|attachment| attachment.spec.source.persistent_volume_name);
+    let mut attached: BTreeSet<_> = attached.chain(node.volumes.iter().cloned()).collect();
+    for (namespace, name) in drain::claims(staying.into_iter()) {
+        if attached.is_empty() {
+            break;
+        }
         let claim = api_opt(Api::<PersistentVolumeClaim>::namespaced(client.clone(), &namespace).get(&name)).await?;
         let Some(volume) = claim.and_then(|claim| claim.spec?.volume_name) else { continue };
+        attached.remove(&volume);
         let volume = api_opt(Api::<PersistentVolume>::all(client.clone()).get(&volume)).await?;
-        kept.extend(
-            volume
-                .and_then(|volume| volume.spec?.csi)
-                .map(|csi| format!("kubernetes.io/csi/{}^{}", csi.driver, csi.volume_handle)),
-        );
+        if let Some(csi) = volume.and_then(|volume| volume.spec?.csi) {
+            attached.remove(&format!("kubernetes.io/csi/{}^{}", csi.driver, csi.volume_handle));
+        }
     }
-    attached.retain(|volume| !kept.contains(*volume));
     Ok(attached.first().map_or(Left::Nothing, |first| Left::Volumes(format!("waiting for volume {first} to detach"))))
 }

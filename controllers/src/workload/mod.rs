@@ -32,6 +32,8 @@ pub struct Workload {
     /// Takes a value that it never had whenever a Node ceases to be Ready.
     pub losses: Arc<AtomicU64>,
     pub version: Version,
+    /// The uid of its namespace `kube-system`, if the kubeconfig may read that.
+    pub uid: Option<String>,
     /// How the manager reaches the API server.
     pub url: String,
     /// How a new Node does.
@@ -151,6 +153,14 @@ impl Keeper {
         let kubeconfig = self.kubeconfig().await?;
         let session = if self.own_id.is_some() { Arc::default() } else { Session::shared(&self.cx, &kubeconfig) };
         let workload = session.open(&self.cx, &self.cluster, &kubeconfig).await?;
+        let pinned = self.cx.clusters.get(&self.cluster).and_then(|cluster| cluster.record().cluster_uid);
+        if let Some(pinned) = pinned.filter(|pinned| Some(pinned) != workload.uid.as_ref()) {
+            let why = format!(
+                "does not lead to this cluster, whose namespace kube-system has the uid {pinned}; put the right \
+                 kubeconfig there"
+            );
+            return Err(Error::Invalid(why).into());
+        }
         *self.link.lock() = Link::Up(workload.clone());
         tracing::info!(cluster = %self.cluster, "the manager has reached the cluster");
         wiring::wake_cluster(&self.cx, &self.cluster);

@@ -1,6 +1,8 @@
 //! The little of a Node that drover keeps, and the labels and taints that it puts there.
 
-use drover_api::{Address, ConditionMatch, NodeCondition, NodeConfig, Timestamp, Truth, Version, keys, names, to_json};
+use drover_api::{
+    Address, ConditionMatch, MachineRecord, NodeCondition, NodeConfig, Timestamp, Truth, Version, keys, names, to_json,
+};
 use k8s_openapi::api::core::v1 as core;
 use kube::core::ObjectMeta;
 use serde::Deserialize;
@@ -33,6 +35,8 @@ pub struct Node {
     pub taints: Vec<core::Taint>,
     /// The names of the volumes that are attached.
     pub volumes: Vec<String>,
+    /// Its kubelet last reported some volume as mounted.
+    pub uses_volumes: bool,
 }
 
 #[derive(Deserialize)]
@@ -51,6 +55,7 @@ struct WireStatus {
     conditions: Vec<core::NodeCondition>,
     node_info: core::NodeSystemInfo,
     volumes_attached: Vec<core::AttachedVolume>,
+    volumes_in_use: Vec<serde::de::IgnoredAny>,
 }
 
 impl From<Wire> for Node {
@@ -78,8 +83,9 @@ impl From<Wire> for Node {
             conditions: others.into_iter().filter_map(telling).collect(),
             is_cordoned: spec.unschedulable == Some(true),
             volumes: status.volumes_attached.into_iter().map(|volume| volume.name).collect(),
+            uses_volumes: !status.volumes_in_use.is_empty(),
             trouble: ready.message.or(ready.reason).filter(|_| !is_ready).unwrap_or_default(),
-            version: status.node_info.kubelet_version.parse().ok(),
+            version: Version::reported(&status.node_info.kubelet_version).ok(),
             addresses: status.addresses,
             taints: spec.taints.unwrap_or_default(),
         }
@@ -104,6 +110,11 @@ impl Node {
 
     pub fn is_control_plane(&self) -> bool {
         keys::label(&self.metadata, CONTROL_PLANE_ROLE).is_some()
+    }
+
+    /// A Node registers before `bootstrap.postCommands` run, so it may be Ready although they fail.
+    pub fn has_booted(&self, record: &MachineRecord) -> bool {
+        !record.reports_boot || keys::annotation(&self.metadata, keys::BOOTED).is_some()
     }
 
     pub fn certificates_expire(&self) -> Option<Timestamp> {

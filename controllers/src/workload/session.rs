@@ -11,7 +11,7 @@ use std::{
 };
 
 use drover_api::{Version, names};
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use kube::Api;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell};
@@ -89,17 +89,22 @@ fn fresh_number() -> u64 {
 
 async fn connect(kubeconfig: &str) -> Result<Arc<Workload>> {
     let (client, server) = kubeconfig::open(kubeconfig).await.map_err(Error::Invalid)?;
-    let version = api(client.apiserver_version()).await?.git_version.parse::<Version>();
+    let version = Version::reported(&api(client.apiserver_version()).await?.git_version);
     let version =
         version.map_err(|error| Error::Invalid(format!("leads to an API server that reports that {error}")))?;
     // kubeadm publishes the address for Nodes here. The kubeconfig's own may be a tunnel or a loopback port.
     let info = api_opt(Api::<ConfigMap>::namespaced(client.clone(), "kube-public").get("cluster-info")).await?;
     let published = info.and_then(|info| kubeconfig::Server::published(&info));
+    let uid = match api_opt(Api::<Namespace>::all(client.clone()).get_metadata("kube-system")).await {
+        Err(error) if error.code() == Some(403) => None,
+        answer => answer?.and_then(|namespace| namespace.metadata.uid),
+    };
     let (url, losses) = (server.url.clone(), Arc::new(fresh_number().into()));
     Ok(Arc::new(Workload {
         nodes: Store::new(client.clone()),
         client,
         version,
+        uid,
         url,
         losses,
         join: published.unwrap_or(server),

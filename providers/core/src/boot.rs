@@ -22,6 +22,9 @@ pub struct BootProfile {
     /// Reading a console uses up no rate limit, so it can be done often.
     #[serde(default)]
     pub console_is_free: bool,
+    /// The metadata service, if the cloud cannot keep pods from it. The node then does.
+    #[serde(default)]
+    pub open_metadata_address: Option<std::net::Ipv4Addr>,
 }
 
 impl BootProfile {

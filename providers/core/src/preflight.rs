@@ -48,7 +48,7 @@ pub struct ImageNeeds {
 impl ImageNeeds {
     /// The size of the boot disk: the one that is asked for, or else 40 GiB or what the image needs.
     pub fn disk_size(&self, vm: &VmConfig) -> i32 {
-        vm.disk_gib.unwrap_or(self.disk_gib.max(40))
+        vm.disk_gib.unwrap_or(self.disk_gib.max(crate::DEFAULT_DISK_GIB))
     }
 }
 

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::BootProfile;
 
+/// The size of a boot disk, unless the Machine names one or the image needs more.
+pub const DEFAULT_DISK_GIB: i32 = 40;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClusterRef {
     /// Unique among all clusters everywhere. VMs are tagged with it.

@@ -9,10 +9,13 @@ use drover_provider::{
 
 use crate::{Project, Scope, launch::mistakes, network::Zones};
 
+const METADATA_SERVICE: std::net::Ipv4Addr = std::net::Ipv4Addr::new(169, 254, 169, 254);
+
 #[async_trait]
 impl Preflight for Project {
     fn boot_profile(&self, cluster: &ClusterRef) -> Result<BootProfile> {
-        Ok(stock::boot_profile(&cluster.spec, self.scope(cluster)?.identity()))
+        let stock = stock::boot_profile(&cluster.spec, self.scope(cluster)?.identity());
+        Ok(BootProfile { open_metadata_address: Some(METADATA_SERVICE), ..stock })
     }
 
     async fn check(&self, cluster: &ClusterRef, planned: &[PlannedVms]) -> Result<Vec<String>> {

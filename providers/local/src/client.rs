@@ -104,6 +104,10 @@ impl Provider for Local {
         self.remote.retag(cluster, ids, change).await
     }
 
+    async fn unserved_api_servers(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<String>> {
+        self.remote.unserved_api_servers(cluster, ids).await
+    }
+
     async fn reboot(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()> {
         self.remote.reboot(cluster, ids).await
     }

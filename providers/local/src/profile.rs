@@ -68,5 +68,6 @@ pub fn boot(network: &Network, cache: &Cache) -> BootProfile {
         manifests: vec![dns],
         pause_repository: format!("{REPOSITORY}/pause"),
         console_is_free: true,
+        open_metadata_address: None,
     }
 }

@@ -26,6 +26,7 @@ pub fn router(provider: Arc<dyn Provider>) -> Router {
             "retag",
             |p, c, (ids, change): (Vec<_>, _)| async move { p.retag(&c, &ids, &change).await },
         ))
+        .merge(route(&provider, "unserved", |p, c, ids: Vec<_>| async move { p.unserved_api_servers(&c, &ids).await }))
         .merge(route(&provider, "reboot", |p, c, ids: Vec<_>| async move { p.reboot(&c, &ids).await }))
         .merge(route(&provider, "console", |p, c, id: String| async move { p.console(&c, &id).await }))
         .merge(route(&provider, "offer", |p, c, (vm_type, image): (Option<String>, Option<Image>)| async move {
@@ -106,6 +107,10 @@ impl Provider for Remote {
 
     async fn retag(&self, cluster: &ClusterRef, ids: &[String], change: &TagChange) -> Result<()> {
         self.call("retag", cluster, (ids, change)).await
+    }
+
+    async fn unserved_api_servers(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<String>> {
+        self.call("unserved", cluster, ids).await
     }
 
     async fn reboot(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()> {

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Context;
 use async_trait::async_trait;
-use drover_api::{ErrorCode, Image, SignedDuration, Span, Timestamp, Version, names, to_json};
+use drover_api::{ErrorCode, Image, SignedDuration, Span, Timestamp, Version, names, stored};
 use drover_provider::{
     Architecture, ClusterRef, Error, Infrastructure, LaunchRequest, Offer, Provider, Result, TagChange, Vm, VmState,
 };
@@ -39,6 +39,9 @@ pub struct SimVm {
     pub number: u32,
     /// When a VM that is terminating will have ended.
     pub ends_at: Option<Timestamp>,
+    /// Its boot script would tell its Node when it has finished.
+    #[serde(default)]
+    pub reports_boot: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,6 +120,12 @@ pub struct State {
     changes: UnboundedSender<String>,
 }
 
+/// Adds a whole line, or nothing.
+fn append(file: &mut File, line: &str) -> std::io::Result<()> {
+    let length = file.metadata()?.len();
+    file.write_all(format!("{line}\n").as_bytes()).or_else(|error| file.set_len(length).and(Err(error)))
+}
+
 impl Cloud {
     /// The id of each VM that changes, or is read from the journal, goes to `changes`.
     pub fn open(journal: Option<&Path>, changes: UnboundedSender<String>) -> anyhow::Result<Self> {
@@ -125,9 +134,13 @@ impl Cloud {
         if let Some(path) = journal {
             let context = || format!("reading the simulated cloud's state from {}", path.display());
             let file = File::options().read(true).append(true).create(true).open(path).with_context(context)?;
+            let text = std::io::read_to_string(&file).with_context(context)?;
+            // A crash or a full disk may have cut the last line short. That change was never answered.
+            let whole = text.rfind('\n').map_or(0, |end| end + 1);
+            file.set_len(whole as u64).with_context(context)?;
             let mut last = BTreeMap::new();
-            for vm in serde_json::Deserializer::from_reader(std::io::BufReader::new(&file)).into_iter() {
-                let vm: SimVm = vm.with_context(context)?;
+            for line in text[..whole].lines() {
+                let vm: SimVm = stored::read(line).with_context(context)?;
                 last.insert(vm.id.clone(), vm);
             }
             last.into_values().for_each(|vm| state.store(vm));
@@ -172,9 +185,7 @@ impl State {
     }
 
     fn store(&mut self, vm: SimVm) {
-        if let Some(Err(error)) =
-            self.journal.as_mut().map(|file| file.write_all(format!("{}\n", to_json(&vm)).as_bytes()))
-        {
+        if let Some(Err(error)) = self.journal.as_mut().map(|file| append(file, &stored::write(&vm))) {
             tracing::error!(%error, "cannot save a VM; it will not survive a restart");
         }
         let (id, launch) = (vm.id.clone(), vm.vm.launch.clone());
@@ -246,9 +257,10 @@ impl State {
                 boots: 1,
                 health,
                 spot: request.placement.spot,
-                disk_gib: request.vm.disk_gib.unwrap_or(40),
+                disk_gib: request.vm.disk_gib.unwrap_or(drover_provider::DEFAULT_DISK_GIB),
                 number: self.vms.len() as u32 + 1,
                 ends_at: dies.then(Timestamp::now),
+                reports_boot: request.user_data.0.contains(drover_api::keys::BOOTED),
             });
         }
         Ok(())

@@ -187,7 +187,7 @@ fn node(vm: &SimVm) -> Value {
     let capacity = json!({"cpu": SIZE.cpus.to_string(), "memory": format!("{}Mi", SIZE.memory_mib), "pods": "110", "ephemeral-storage": format!("{}Gi", vm.disk_gib)});
     let address = Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + vm.number);
     json!({
-        "metadata": {"name": vm.id, "labels": labels},
+        "metadata": {"name": vm.id, "labels": labels, "annotations": vm.reports_boot.then(|| json!({keys::BOOTED: ""}))},
         "spec": {"providerID": vm.vm.provider_id},
         "status": {
             "addresses": [{"type": "InternalIP", "address": address}],

@@ -74,6 +74,16 @@ fn a_stock_image_becomes_a_worker_and_survives_a_new_hostname<C: StandIn>() {
     guest.until_booted();
     assert_eq!(guest.run("hostname").ok(), "renamed\n");
     assert_ne!(until_ready_in_this_boot(&guest, &workload, &vm.name), first_boot);
+    // A forwarded packet's route is only looked up, and nothing is sent.
+    let route = |port| {
+        guest.run(&format!("ip route get 169.254.169.254 from 10.0.2.99 iif $(ls /sys/class/net | grep ^e) ipproto 6 dport {port} 2>&1 || true")).ok()
+    };
+    assert_eq!(
+        [80, 53].map(|port| route(port).contains("Permission denied")),
+        [C::NAME == Gce::NAME, false],
+        "{}",
+        route(80)
+    );
     let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", vm.name);
     let heartbeat = || workload.get(&lease)["spec"]["renewTime"].take();
     let last = heartbeat();

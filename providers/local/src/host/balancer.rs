@@ -64,6 +64,10 @@ impl Balancer {
         Ok(Self { backends, _running: running })
     }
 
+    pub fn is_ready(&self, address: Ipv4Addr) -> bool {
+        self.backends.lock().iter().any(|backend| backend.address == address && backend.is_ready)
+    }
+
     pub fn set_backends(&self, addresses: impl Iterator<Item = Ipv4Addr>) {
         let mut backends = self.backends.lock();
         let known = |address| backends.iter().find(|known| known.address == address).copied();

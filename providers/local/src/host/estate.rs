@@ -47,7 +47,7 @@ impl Estate {
     pub fn open(places: &Places, id: &str) -> Result<Self> {
         let directory = places.state.join("clusters").join(id);
         files::private_dir(&directory)?;
-        let stored = match files::read_json(&directory.join("cluster.json"))? {
+        let stored = match files::read_state(&directory.join("cluster.json"))? {
             Some(stored) => stored,
             None => Stored { port: free_port()?, sandboxes: Vec::new() },
         };
@@ -106,8 +106,14 @@ impl Estate {
         self.stored.sandboxes.iter().filter(move |sandbox| sandbox.vm.state == state)
     }
 
+    /// Whether the balancer finds this sandbox's API server ready.
+    pub fn is_served(&self, id: &str) -> bool {
+        let sandbox = self.in_state(VmState::Running).find(|sandbox| sandbox.vm.provider_id == id);
+        sandbox.zip(self.balancer.as_ref()).is_some_and(|(sandbox, balancer)| balancer.is_ready(sandbox.address()))
+    }
+
     fn save(&self) -> Result<()> {
-        files::write_json(&self.directory.join("cluster.json"), &self.stored)
+        files::write_state(&self.directory.join("cluster.json"), &self.stored)
     }
 
     /// Makes what runs match what is stored. A sandbox that has rebooted itself is started again here.

@@ -194,6 +194,12 @@ impl Provider for Host {
         estates.get_mut(&cluster.id).map_or(Ok(()), retag).map_err(Error::unavailable)
     }
 
+    async fn unserved_api_servers(&self, cluster: &ClusterRef, ids: &[String]) -> Result<Vec<String>> {
+        let estates = self.estates().await?;
+        let is_served = |id: &str| estates.get(&cluster.id).is_some_and(|estate| estate.is_served(id));
+        Ok(ids.iter().filter(|id| !is_served(id)).cloned().collect())
+    }
+
     async fn reboot(&self, cluster: &ClusterRef, ids: &[String]) -> Result<()> {
         match self.estates().await?.get_mut(&cluster.id) {
             Some(estate) => estate.reboot(ids).await.map_err(Error::unavailable),

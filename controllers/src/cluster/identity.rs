@@ -1,0 +1,72 @@
+//! Gives a Cluster that has no record its id: the one that its VMs are tagged with, or else a new one.
+
+use std::collections::BTreeSet;
+
+use drover_api::{Cluster, ClusterRecord, keys, names, newer_format};
+use kube::{ResourceExt, core::ObjectMeta};
+
+use crate::{
+    context::Context,
+    group,
+    runtime::{Error, Key, Result, api_opt, entry_meta},
+};
+
+/// What an earlier Cluster of this name has left behind.
+#[derive(Default)]
+struct Traces {
+    /// Machines or launches of this cluster have VMs.
+    has_vms: bool,
+    /// The id on its Secret of CAs, which exists once its control plane has answered.
+    of_authorities: Option<String>,
+    /// The ids on its launches, and on the Secrets that it names. Other clusters' are among them.
+    others: BTreeSet<String>,
+}
+
+pub async fn find_record(cx: &Context, cluster: &Cluster) -> Result<ClusterRecord> {
+    if let Some(why) = newer_format(&cluster.metadata) {
+        return Err(Error::Invalid(why));
+    }
+    choose(cluster, look_for_traces(cx, cluster).await?)
+}
+
+async fn look_for_traces(cx: &Context, cluster: &Cluster) -> Result<Traces> {
+    let key = Key::of(&cluster.metadata);
+    let secret = async |name: &str| -> Result<Option<ObjectMeta>> {
+        Ok(api_opt(cx.secrets(key.namespace()).get_metadata(name)).await?.map(|secret| secret.metadata))
+    };
+    let id_on = |meta: &ObjectMeta| keys::label(meta, keys::CLUSTER_ID_LABEL).map(String::from);
+    let launches = cx.launches.entries_in(&group::cluster(&key));
+    let machines = cx.machines.all_in(&group::cluster(&key));
+    let mut traces = Traces {
+        has_vms: !launches.is_empty() || machines.iter().any(|machine| machine.record().is_some()),
+        others: launches.iter().filter_map(|launch| id_on(entry_meta(launch))).collect(),
+        ..Traces::default()
+    };
+    if cluster.spec.existing.is_none() {
+        traces.of_authorities = secret(&names::ca_secret(&cluster.name_any())).await?.as_ref().and_then(id_on);
+    }
+    // A named Secret may be a copy from another management cluster, so its marks count only beside VMs.
+    if traces.has_vms {
+        for name in [cluster.kubeconfig_secret().as_str()].into_iter().chain(cluster.credentials_secret()) {
+            let named = secret(name).await?.unwrap_or_default();
+            traces.others.extend(keys::users(&named).map(String::from));
+        }
+    }
+    Ok(traces)
+}
+
+fn choose(cluster: &Cluster, traces: Traces) -> Result<ClusterRecord> {
+    let new = cluster.record();
+    let of_authorities = traces.of_authorities.filter(|id| cluster.owns_id(id));
+    let initialized = of_authorities.is_some() || cluster.spec.existing.is_some();
+    let ids: BTreeSet<_> = of_authorities.into_iter().chain(traces.others).filter(|id| cluster.owns_id(id)).collect();
+    match ids.first() {
+        None if !traces.has_vms => Ok(new),
+        Some(id) if ids.len() == 1 => Ok(ClusterRecord { id: id.clone(), provisioned: true, initialized, ..new }),
+        _ => Err(Error::Invalid(format!(
+            "its Machines have VMs, but it has lost the id that those are tagged with; restore it from a backup, or \
+             set its annotation {} to {{\"id\":\"THE-TAG\",\"initialized\":true}}",
+            keys::RECORD
+        ))),
+    }
+}

@@ -1,0 +1,189 @@
+//! Shows on an object why a controller keeps failing at it.
+//!
+//! Every controller runs under [`report`], and every status passes through [`Failures::overlay`].
+//! So no error that a controller returns can leave an object looking well.
+
+use std::collections::{BTreeMap, HashMap};
+
+use drover_api::{Activity, SignedDuration, Timestamp, Truth, Verdict};
+use kube::core::{ObjectMeta, error_boundary::InvalidObject};
+use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::{
+    runtime::{self, Error, Key, Next, Result, Store, keep_earliest},
+    telemetry::Reported,
+};
+
+/// An error that may pass by itself is shown once it has lasted this long.
+const PATIENCE: SignedDuration = SignedDuration::from_secs(10);
+/// A run can succeed because it had nothing to do yet. So a failure stays until there has been none for this long.
+const QUIET: SignedDuration = SignedDuration::from_secs(2);
+
+/// The failures that are going on, by object and then by controller.
+#[derive(Default)]
+pub struct Failures {
+    current: Mutex<HashMap<Subject, BTreeMap<&'static str, Failure>>>,
+    /// The objects that have been told that they cannot be read, with the generation that this was said of.
+    unreadable: Mutex<HashMap<Subject, Option<i64>>>,
+}
+
+/// An object's kind and key.
+type Subject = (&'static str, Key);
+
+struct Failure {
+    since: Timestamp,
+    /// When the first of the runs ended that have succeeded since the last error.
+    quiet_since: Option<Timestamp>,
+    /// `None` while it is too young to be worth a write.
+    shown: Option<Verdict>,
+}
+
+fn subject<K: Reported>(key: &Key) -> Subject {
+    (K::KIND, key.clone())
+}
+
+/// What to say of an error that has lasted this long, if anything.
+fn verdict(error: &Error, lasted: SignedDuration) -> Option<Verdict> {
+    let refused = || {
+        Verdict::stalled("Refused", format!("the API server refuses a request: {error}. Lift that, and drover goes on"))
+    };
+    match error {
+        Error::Refused(_) if !error.passes() => Some(refused()),
+        Error::Provider(error) if !error.code.is_transient() => {
+            Some(Verdict::stalled(error.code.to_string(), &error.message))
+        }
+        Error::Invalid(why) => Some(Verdict::stalled("Invalid", why)),
+        _ if lasted < PATIENCE => None,
+        _ if error.is_refusal() => Some(refused()),
+        _ => Some(Verdict::working("Retrying", format!("a call keeps failing, and is tried again: {error}"))),
+    }
+}
+
+impl Failures {
+    /// What is shown of one controller's failure at an object.
+    pub fn shown<K: Reported>(&self, key: &Key, controller: &str) -> Option<Verdict> {
+        self.current.lock().get(&subject::<K>(key))?.get(controller)?.shown.clone()
+    }
+
+    /// Since when the controllers have been failing at an object.
+    pub fn since<K: Reported>(&self, key: &Key) -> Option<Timestamp> {
+        self.current.lock().get(&subject::<K>(key))?.values().map(|failure| failure.since).min()
+    }
+
+    /// The verdict to report, given the one that the object's controller has reached.
+    pub fn overlay<K: Reported>(&self, key: &Key, own: Verdict) -> Verdict {
+        let current = self.current.lock();
+        let shown = current.get(&subject::<K>(key)).into_iter().flat_map(BTreeMap::values);
+        let worst =
+            shown.filter_map(|failure| failure.shown.as_ref()).min_by_key(|shown| shown.activity != Activity::Stalled);
+        match worst {
+            Some(worst) if worst.activity == Activity::Stalled || own.activity != Activity::Stalled => {
+                let ready = if K::READY_IS_HEALTH { own.ready } else { Truth::False };
+                worst.clone().with_ready(ready)
+            }
+            _ => own,
+        }
+    }
+
+    /// Returns whether what is shown has changed.
+    fn note_error(&self, subject: Subject, controller: &'static str, error: &Error, began: Timestamp) -> bool {
+        let mut current = self.current.lock();
+        let new = Failure { since: began, quiet_since: None, shown: None };
+        let failure = current.entry(subject).or_default().entry(controller).or_insert(new);
+        failure.quiet_since = None;
+        let Some(verdict) = verdict(error, runtime::now().duration_since(failure.since)) else { return false };
+        // Errors name a different Machine or request each time, and writing each would never end.
+        let is_news = failure
+            .shown
+            .as_ref()
+            .is_none_or(|shown| shown.reason != verdict.reason && verdict.activity == Activity::Stalled);
+        if is_news {
+            failure.shown = Some(verdict);
+        }
+        is_news
+    }
+
+    /// Returns whether what is shown has changed, and has `next` come in time to end a failure that is over.
+    fn note_success(&self, subject: &Subject, controller: &str, next: &mut Next) -> bool {
+        let mut current = self.current.lock();
+        let Some(failures) = current.get_mut(subject) else { return false };
+        let Some(failure) = failures.get_mut(controller) else { return false };
+        let was_shown = failure.shown.is_some();
+        let now = runtime::now();
+        let ends = *failure.quiet_since.get_or_insert(now) + QUIET;
+        if now < ends {
+            keep_earliest(&mut next.at, ends);
+            return false;
+        }
+        failures.remove(controller);
+        if failures.is_empty() {
+            current.remove(subject);
+        }
+        was_shown
+    }
+}
+
+/// Runs a controller for one object, and keeps the object's conditions in step with how that goes.
+///
+/// `changed` is called when a failure comes to be shown, or ceases to be.
+pub async fn report<K: Reported>(
+    failures: &Failures,
+    store: &Store<K>,
+    key: &Key,
+    controller: &'static str,
+    run: impl Future<Output = Result<Next>>,
+    changed: impl FnOnce(),
+) -> Result<Next> {
+    let began = runtime::now();
+    let mut result = run.await;
+    let has_changed = match &mut result {
+        Ok(next) => failures.note_success(&subject::<K>(key), controller, next),
+        Err(error) => failures.note_error(subject::<K>(key), controller, error, began),
+    };
+    if has_changed {
+        changed();
+    }
+    match store.entry(key) {
+        Some(Err(unreadable)) => Box::pin(show_unreadable(failures, store, &unreadable)).await?,
+        Some(Ok(object)) if result.is_err() => {
+            // The controller's own error is the one to return.
+            let _ = Box::pin(show_failure(failures, store, key, &object)).await;
+        }
+        _ => drop(failures.unreadable.lock().remove(&subject::<K>(key))),
+    }
+    result
+}
+
+/// The controller may have failed before it came to write a status.
+async fn show_failure<K: Reported>(failures: &Failures, store: &Store<K>, key: &Key, object: &K) -> Result<()> {
+    let before = object.conditions().unwrap_or_default();
+    let said = Verdict::read(before).unwrap_or_else(|| Verdict::working("", ""));
+    let shown = failures.overlay::<K>(key, said.clone());
+    if shown == said {
+        return Ok(());
+    }
+    let meta = object.meta();
+    set_conditions(store, meta, shown.conditions(before, meta.generation, runtime::now())).await
+}
+
+async fn show_unreadable<K: Reported>(failures: &Failures, store: &Store<K>, object: &InvalidObject) -> Result<()> {
+    let meta = &object.metadata;
+    let subject = subject::<K>(&Key::of(meta));
+    if failures.unreadable.lock().get(&subject) == Some(&meta.generation) {
+        return Ok(());
+    }
+    let why = format!("drover cannot read this object: {object}; mend it with kubectl edit");
+    let verdict = Verdict::stalled("Unreadable", why).with_ready(Truth::Unknown);
+    set_conditions(store, meta, verdict.conditions(&[], meta.generation, runtime::now())).await?;
+    failures.unreadable.lock().insert(subject, meta.generation);
+    Ok(())
+}
+
+async fn set_conditions<K: Reported>(
+    store: &Store<K>,
+    meta: &ObjectMeta,
+    conditions: Vec<drover_api::Condition>,
+) -> Result<()> {
+    store.patch_status(meta, json!({"conditions": conditions, "observedGeneration": meta.generation})).await
+}
