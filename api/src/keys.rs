@@ -45,6 +45,10 @@ pub const IMAGES_FOR: &str = "cluster.drover.dev/images-for";
 pub const UPDATE_GRANTED: &str = "cluster.drover.dev/update-granted";
 /// On a Machine that only stands in while others are updated in place.
 pub const SPARE: &str = "cluster.drover.dev/spare";
+/// On a deployment: a copy of its newest revision's failure, which outlasts that revision's MachineSet.
+pub const FAILED_ROLLOUT: &str = "cluster.drover.dev/failed-rollout";
+/// On a pool that came without `replicas`: the count that drover filled in. While it stands, adoptions raise it.
+pub const ASSUMED_REPLICAS: &str = "cluster.drover.dev/assumed-replicas";
 /// A new value makes a failed rollout, or a lone Machine's failed update, try again.
 pub const RETRY: &str = "cluster.drover.dev/retry";
 /// The request for a reboot that a pool's budget allows this Machine to carry out.

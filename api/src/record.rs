@@ -107,6 +107,9 @@ impl Cluster {
 pub struct MachineRecord {
     /// The Machine that the VM was launched for.
     pub machine: String,
+    /// The id of the cluster that the VM was launched for, unless the record is older than this field or rebuilt.
+    #[serde(default, rename = "clusterID", skip_serializing_if = "is_default")]
+    pub cluster_id: Option<String>,
     #[serde(rename = "providerID")]
     pub provider_id: String,
     pub launched_at: Timestamp,
@@ -205,6 +208,7 @@ impl Machine {
             let is_proven = applied.checksum() == mirror.checksum && status.in_progress.is_none();
             Some(MachineRecord {
                 machine: self.name_any(),
+                cluster_id: None,
                 provider_id,
                 tags: BTreeMap::new(),
                 update: None,

@@ -27,6 +27,15 @@ pub struct RevisionRecord {
     pub waited: Option<Waited>,
 }
 
+/// A deployment's own copy of the failure of its newest revision.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FailedRollout {
+    pub set: String,
+    pub failure: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retry: Option<String>,
+}
+
 /// The time that a rollout has spent at one step.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Waited {
@@ -57,6 +66,10 @@ impl MachineSet {
 }
 
 impl MachineDeployment {
+    pub fn failed_rollout(&self) -> Option<FailedRollout> {
+        stored::annotation(&self.metadata, keys::FAILED_ROLLOUT)?.ok()
+    }
+
     pub fn restart_due(&self, now: Timestamp) -> Option<Timestamp> {
         self.spec.rollout.restart_after.as_ref().map(|time| time.0).filter(|time| *time <= now)
     }

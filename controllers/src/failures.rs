@@ -19,6 +19,8 @@ use crate::{
 const PATIENCE: SignedDuration = SignedDuration::from_secs(10);
 /// A run can succeed because it had nothing to do yet. So a failure stays until there has been none for this long.
 const QUIET: SignedDuration = SignedDuration::from_secs(2);
+/// One refusal may give way to another, whose words are then shown.
+const REWORD_AFTER: SignedDuration = SignedDuration::from_secs(30);
 
 /// The failures that are going on, by object and then by controller.
 #[derive(Default)]
@@ -37,6 +39,7 @@ struct Failure {
     quiet_since: Option<Timestamp>,
     /// `None` while it is too young to be worth a write.
     shown: Option<Verdict>,
+    shown_at: Timestamp,
 }
 
 fn subject<K: Reported>(key: &Key) -> Subject {
@@ -66,6 +69,11 @@ impl Failures {
         self.current.lock().get(&subject::<K>(key))?.get(controller)?.shown.clone()
     }
 
+    fn is_shown<K: Reported>(&self, key: &Key) -> bool {
+        let current = self.current.lock();
+        current.get(&subject::<K>(key)).is_some_and(|failures| failures.values().any(|failure| failure.shown.is_some()))
+    }
+
     /// Since when the controllers have been failing at an object.
     pub fn since<K: Reported>(&self, key: &Key) -> Option<Timestamp> {
         self.current.lock().get(&subject::<K>(key))?.values().map(|failure| failure.since).min()
@@ -89,17 +97,18 @@ impl Failures {
     /// Returns whether what is shown has changed.
     fn note_error(&self, subject: Subject, controller: &'static str, error: &Error, began: Timestamp) -> bool {
         let mut current = self.current.lock();
-        let new = Failure { since: began, quiet_since: None, shown: None };
+        let new = Failure { since: began, quiet_since: None, shown: None, shown_at: began };
         let failure = current.entry(subject).or_default().entry(controller).or_insert(new);
         failure.quiet_since = None;
         let Some(verdict) = verdict(error, runtime::now().duration_since(failure.since)) else { return false };
-        // Errors name a different Machine or request each time, and writing each would never end.
-        let is_news = failure
-            .shown
-            .as_ref()
-            .is_none_or(|shown| shown.reason != verdict.reason && verdict.activity == Activity::Stalled);
+        // Errors may name a different Machine or request each time, and writing each would never end.
+        let may_reword = error.is_refusal() && began >= failure.shown_at + REWORD_AFTER;
+        let is_news = failure.shown.as_ref().is_none_or(|shown| {
+            verdict.activity == Activity::Stalled
+                && (shown.reason != verdict.reason || (may_reword && *shown != verdict))
+        });
         if is_news {
-            failure.shown = Some(verdict);
+            (failure.shown, failure.shown_at) = (Some(verdict), began);
         }
         is_news
     }
@@ -159,11 +168,10 @@ pub async fn report<K: Reported>(
 async fn show_failure<K: Reported>(failures: &Failures, store: &Store<K>, key: &Key, object: &K) -> Result<()> {
     let before = object.conditions().unwrap_or_default();
     let said = Verdict::read(before).unwrap_or_else(|| Verdict::working("", ""));
-    let shown = failures.overlay::<K>(key, said.clone());
-    if shown == said {
+    let (meta, shown) = (object.meta(), failures.overlay::<K>(key, said));
+    if !failures.is_shown::<K>(key) || Verdict::current(meta, before).as_ref() == Some(&shown) {
         return Ok(());
     }
-    let meta = object.meta();
     set_conditions(store, meta, shown.conditions(before, meta.generation, runtime::now())).await
 }
 

@@ -101,6 +101,21 @@ fn a_restore_by_velero_or_kubectl_and_a_cluster_that_is_applied_again_keep_the_s
 }
 
 #[test]
+fn a_copy_in_another_namespace_stalls_and_its_deletion_touches_no_node() {
+    let world = World::new();
+    world.apply(&[machine("solo", json!({}))]);
+    let (original, nodes) = (world.until("machines/solo", "Ready"), world.list("nodes"));
+    world.kubectl("create namespace other").ok();
+    world.add_cluster("other", "demo");
+    let metadata = json!({"namespace": "other", "uid": null, "resourceVersion": null, "managedFields": null});
+    world.apply(&[merged(original, json!({"metadata": metadata}))]);
+    let copy = format!("/apis/{}/namespaces/other/machines/solo", drover_api::API_VERSION);
+    until("it is told for a copy", || world.until_stalled(&copy), |said| said.contains("ForeignVM"));
+    world.kubectl("delete --namespace other machines,clusters --all").ok();
+    assert_eq!((world.list("nodes"), world.running().len()), (nodes, 1));
+}
+
+#[test]
 fn deleting_a_protected_clusters_file_ends_no_vm() {
     let world = World::new();
     let pool = world.deploy("pool", 2, json!({}));

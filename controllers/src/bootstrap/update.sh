@@ -19,7 +19,7 @@ upgrade_node() {
 # try_flags PROGRAM TAG FLAG...: has a program of the control plane parse its flags, while the old one still runs.
 # It is the program of the image that runs now, or of the same image with TAG, unless that is empty.
 try_flags() {
-  local image root=/run/drover/image said status=0
+  local image root=/run/drover/image-$1-$$ said status=0
   image=$(sed -n 's/^ *image: //p' "/etc/kubernetes/manifests/$1.yaml")
   [[ -z $2 ]] || image=${image%:*}:$2
   mkdir -p "$root"

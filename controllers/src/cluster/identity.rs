@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use drover_api::{Cluster, ClusterRecord, keys, names, newer_format};
+use drover_api::{Cluster, ClusterRecord, MachineRecord, keys, names, newer_format};
 use kube::{ResourceExt, core::ObjectMeta};
 
 use crate::{
     context::Context,
-    group,
+    group, launch,
     runtime::{Error, Key, Result, api_opt, entry_meta},
 };
 
@@ -16,9 +16,11 @@ use crate::{
 struct Traces {
     /// Machines or launches of this cluster have VMs.
     has_vms: bool,
+    /// One of those Machines has been a Node.
+    has_joined: bool,
     /// The id on its Secret of CAs, which exists once its control plane has answered.
     of_authorities: Option<String>,
-    /// The ids on its launches, and on the Secrets that it names. Other clusters' are among them.
+    /// The ids on its Machines, on its launches, and on the Secrets that it names. Other clusters' are among them.
     others: BTreeSet<String>,
 }
 
@@ -37,11 +39,14 @@ async fn look_for_traces(cx: &Context, cluster: &Cluster) -> Result<Traces> {
     let id_on = |meta: &ObjectMeta| keys::label(meta, keys::CLUSTER_ID_LABEL).map(String::from);
     let launches = cx.launches.entries_in(&group::cluster(&key));
     let machines = cx.machines.all_in(&group::cluster(&key));
+    let is_own = |record: MachineRecord| record.cluster_id.is_none_or(|id| cluster.owns_id(&id));
     let mut traces = Traces {
-        has_vms: !launches.is_empty() || machines.iter().any(|machine| machine.record().is_some()),
+        has_vms: !launches.is_empty() || machines.iter().filter_map(|machine| machine.record()).any(is_own),
+        has_joined: machines.iter().any(|machine| machine.has_joined() && launch::of_machine(cx, machine).is_none()),
         others: launches.iter().filter_map(|launch| id_on(entry_meta(launch))).collect(),
         ..Traces::default()
     };
+    traces.others.extend(machines.iter().filter_map(|machine| machine.record()?.cluster_id));
     if cluster.spec.existing.is_none() {
         traces.of_authorities = secret(&names::ca_secret(&cluster.name_any())).await?.as_ref().and_then(id_on);
     }
@@ -58,7 +63,8 @@ async fn look_for_traces(cx: &Context, cluster: &Cluster) -> Result<Traces> {
 fn choose(cluster: &Cluster, traces: Traces) -> Result<ClusterRecord> {
     let new = cluster.record();
     let of_authorities = traces.of_authorities.filter(|id| cluster.owns_id(id));
-    let initialized = of_authorities.is_some() || cluster.spec.existing.is_some();
+    // Once a control plane has answered, `kubeadm init` must never run for it again.
+    let initialized = of_authorities.is_some() || traces.has_joined || cluster.spec.existing.is_some();
     let ids: BTreeSet<_> = of_authorities.into_iter().chain(traces.others).filter(|id| cluster.owns_id(id)).collect();
     match ids.first() {
         None if !traces.has_vms => Ok(new),

@@ -109,6 +109,7 @@ impl Launch {
         let Some(outcome) = &self.outcome else { return Some(Slot::Pending) };
         let record = MachineRecord {
             machine: self.frozen.members[index].name.clone(),
+            cluster_id: keys::label(&self.metadata, keys::CLUSTER_ID_LABEL).map(String::from),
             provider_id: outcome.vms[index].clone(),
             tags: self.frozen.request.vm.tags.clone(),
             update: None,

@@ -13,6 +13,7 @@ use crate::{
     site::Site,
     workload::{
         Node, Workload,
+        drain::EvictionOrder,
         evict::{self, Left},
         task::{self, Progress, Task},
     },
@@ -57,8 +58,8 @@ impl Look {
     }
 }
 
-pub async fn drain(workload: &Workload, node: &Node, cordoned: Timestamp) -> Result<Finding> {
-    evict::pass(&workload.client, node, cordoned).await.map(Finding::Drain)
+pub async fn drain(workload: &Workload, node: &Node, cordoned: Timestamp, order: EvictionOrder) -> Result<Finding> {
+    evict::pass(&workload.client, node, cordoned, order).await.map(Finding::Drain)
 }
 
 pub fn task_name(machine: &Machine, update: &Update) -> String {

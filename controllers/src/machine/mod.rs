@@ -133,6 +133,9 @@ fn observe<'a>(
                 node.map_or(NodeView::Absent, NodeView::Present)
             }
         },
+        has_earlier_id: cluster.zip(record.as_ref().and_then(|record| record.cluster_id.as_ref())).is_some_and(
+            |((cluster, _), id)| cluster.known_record().is_some_and(|now| now.id != *id) && cluster.owns_id(id),
+        ),
         record,
         pool: pool_view(cx, machine),
         failing_since: cx.failures.since::<Machine>(&key),
@@ -166,7 +169,9 @@ async fn act(
     let (workload, cluster) = (|| link.workload().ok_or_else(silent), || cluster.ok_or_else(silent));
     let uid = meta.uid.clone().unwrap_or_default();
     let (subject, finding) = match action {
-        Action::Drain(node, cordoned) => (cordoned, errand::drain(workload()?.as_ref(), &node, cordoned).await),
+        Action::Drain(node, cordoned, order) => {
+            (cordoned, errand::drain(workload()?.as_ref(), &node, cordoned, order).await)
+        }
         Action::Apply { node, update, may_start } => (
             update.since,
             errand::apply(cx, cluster()?, workload()?.as_ref(), machine, &node, &update, may_start).await,

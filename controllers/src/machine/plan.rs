@@ -17,7 +17,7 @@ use crate::{
     launch::{Slot, gate},
     site::ClusterView,
     vms::{Order, Sighting, Want},
-    workload::Node,
+    workload::{Node, drain::EvictionOrder},
 };
 
 pub struct Observed<'a> {
@@ -36,6 +36,8 @@ pub struct Observed<'a> {
     pub pool: PoolView,
     /// Since when this controller's writes for the Machine have been failing.
     pub failing_since: Option<Timestamp>,
+    /// Its VM was launched for a Cluster of this namespace and name, which had another id than this one has.
+    pub has_earlier_id: bool,
 }
 
 /// What a Machine's plan is told of its pool.
@@ -83,7 +85,7 @@ pub enum Action {
     /// Forgets a VM that has gone, so that the Machine gets another.
     Unbind,
     /// One pass of the drain that began at this time.
-    Drain(Arc<Node>, Timestamp),
+    Drain(Arc<Node>, Timestamp, EvictionOrder),
     Apply {
         node: Arc<Node>,
         update: Box<Update>,
@@ -154,6 +156,9 @@ pub fn plan(seen: &Observed) -> Plan {
         (false, _) if seen.pool.is_missing => return Action::Orphan.into(),
         _ => {}
     }
+    if let Some(plan) = of_another_cluster(seen) {
+        return plan;
+    }
     match (machine.vm_id(), &seen.record, &seen.launch) {
         (None, None, Some(Slot::Launched(record))) => {
             // Whatever repair was asked for, it was not of this VM.
@@ -192,6 +197,24 @@ pub fn plan(seen: &Observed) -> Plan {
         _ if machine.is_deleting() => Action::Release.into(),
         (None, None, _) => create(seen),
     }
+}
+
+/// The cloud lists a VM only under the id that it was launched with, so under any other it would pass for gone.
+fn of_another_cluster(seen: &Observed) -> Option<Plan> {
+    let (machine, record, cluster) = (seen.machine, seen.record.as_ref()?, seen.cluster.as_ref()?);
+    let other_id = record.cluster_id.as_ref().filter(|id| **id != cluster.id);
+    let home = seen.node.present().and_then(|node| keys::annotation(&node.metadata, keys::NODE_NAMESPACE));
+    let why = match other_id {
+        Some(id) if seen.has_earlier_id => format!(
+            "its VM is tagged with the id {id}, which Cluster {} has lost; put that id in the Cluster's annotation {}",
+            machine.spec.cluster_name,
+            keys::RECORD
+        ),
+        None if home.is_none() || home == machine.metadata.namespace.as_deref() => return None,
+        _ if machine.is_deleting() => return Some(Action::Release.into()),
+        _ => "it is a copy, and its VM belongs to a Cluster in another namespace; delete it, which ends no VM".into(),
+    };
+    Some(Report::running(Phase::Unknown, Verdict::stalled("ForeignVM", why).with_ready(Truth::Unknown)).into())
 }
 
 /// A Machine that names a VM, and has neither a record nor its mirror. It is a copy, unless the VM's Node names it too.
@@ -277,7 +300,9 @@ fn await_launch(seen: &Observed, launching: Report) -> Plan {
     if seen.now < due {
         return Plan::from(report).again_at(Some(due));
     }
-    Report { fails_for_autoscaler: true, ..report }.into()
+    // A launch that is under way may be for another type or zone than the one that was refused.
+    let fails_for_autoscaler = seen.launch.is_none() || seen.machine.phase() == Some(Phase::Failed);
+    Report { fails_for_autoscaler, ..report }.into()
 }
 
 /// A VM that follows another under the same name belongs to the operation that gave that one up.

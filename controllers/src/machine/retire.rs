@@ -13,7 +13,10 @@ use super::{
 use crate::{
     site::ClusterView,
     vms::Want,
-    workload::{drain::DETACH_WITHIN, evict::Left},
+    workload::{
+        drain::{DETACH_WITHIN, EvictionOrder},
+        evict::Left,
+    },
 };
 
 /// `Continue` once a stage is over; until then, what to do in it.
@@ -174,7 +177,7 @@ pub fn drain(seen: &Observed, cluster: &ClusterView, kind: Kind, asked: Timestam
     let plan = Plan { vm: (!node.is_ready).then_some(Want::Watch(Timestamp::UNIX_EPOCH)), ..draining(what) };
     Break(match look {
         Some(look) if !look.again.is_due(seen.now) => plan.again_at(ends.into_iter().chain([look.again.until]).min()),
-        _ => plan.after(Action::Drain(node.clone(), cordon.since)),
+        _ => plan.after(Action::Drain(node.clone(), cordon.since, EvictionOrder::at(seen.now, ends))),
     })
 }
 

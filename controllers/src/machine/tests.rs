@@ -26,6 +26,7 @@ pub fn healthy() -> Case {
     let spec = json!({"clusterName": "c", "version": "v1.34.3", "providerID": "sim://a"});
     let record = MachineRecord {
         machine: "m".into(),
+        cluster_id: None,
         provider_id: "sim://a".into(),
         tags: Default::default(),
         update: None,
@@ -100,6 +101,7 @@ impl Case {
             trouble: None,
             pool: Default::default(),
             failing_since: None,
+            has_earlier_id: false,
             vm,
             node,
         });

@@ -2,7 +2,8 @@
 //!
 //! The autoscaler removes a Machine that failed to start by marking it and lowering `replicas` by one.
 //! If that was a rollout's extra Machine, which `replicas` never counted, a second Machine would go too.
-//! So drover deletes the marked one, and puts `replicas` back.
+//! It also lowers `replicas` again at each pass, for as long as that Machine is not being deleted.
+//! So drover takes off the count only the marked Machines that it held.
 
 use drover_api::{MachineDeployment, SignedDuration, keys};
 use kube::Resource;
@@ -14,17 +15,38 @@ use crate::runtime::{Key, Next, Result, entry_meta};
 /// The autoscaler counts down from the number that it first read, and its marks come by another watch.
 /// So it is given this long to finish.
 const SETTLE: SignedDuration = SignedDuration::from_secs(3);
+/// For this long the autoscaler may go on lowering the count for Machines that drover has just deleted.
+const ECHO: SignedDuration = SignedDuration::from_secs(30);
 
-/// The marked Machines that were beyond the count `before` it was `lowered`, by their index in `members`.
-fn marked_extras(members: &[Member], before: usize, lowered: usize) -> Vec<usize> {
-    // The autoscaler marks one Machine for each that it takes off the count. Any other scale-down is a person's.
-    if members.iter().filter(|member| member.marked).count() < lowered {
-        return Vec::new();
-    }
+/// Who may have lowered the count.
+#[derive(Clone, Copy, PartialEq)]
+enum Scaler {
+    /// The pool has no bounds for the autoscaler.
+    Person,
+    Autoscaler,
+    /// The autoscaler, whose count has just been corrected.
+    Echo,
+}
+
+/// What a scale-down from `before` to `wanted` was meant to do, if that is less than it asks for.
+///
+/// Returns the right count, and the marked Machines that were never part of it, by their index in `members`.
+fn correction(members: &[Member], before: usize, wanted: usize, scaler: Scaler) -> Option<(usize, Vec<usize>)> {
     let staying = || members.iter().enumerate().filter(|(_, member)| !member.leaving);
-    let extra = staying().count().saturating_sub(before);
+    let marked = staying().filter(|(_, member)| member.marked).count();
     let useless = staying().filter(|(_, member)| member.marked && member.is_worthless() && !member.untouchable);
-    useless.map(|(index, _)| index).take(extra.min(lowered)).collect()
+    let mut extras = Vec::from_iter(useless.map(|(index, _)| index));
+    let is_meant = match scaler {
+        Scaler::Person => extras.is_empty() || marked < before - wanted,
+        Scaler::Autoscaler => extras.is_empty(),
+        Scaler::Echo => false,
+    };
+    if is_meant {
+        return None;
+    }
+    extras.truncate(staying().count().saturating_sub(before));
+    let count = before.saturating_sub(marked - extras.len());
+    (count > wanted).then_some((count, extras))
 }
 
 impl Pool<'_, MachineDeployment> {
@@ -58,12 +80,17 @@ impl Pool<'_, MachineDeployment> {
                 return Ok(Some(Next::now()));
             }
         }
-        let extras = marked_extras(&members, before, before - wanted);
-        if extras.is_empty() {
-            return Ok(None);
+        let scaler = match self.remember(|memory| memory.corrected) {
+            _ if !is_autoscaled(meta) => Scaler::Person,
+            Some(corrected) if seen < corrected + ECHO => Scaler::Echo,
+            _ => Scaler::Autoscaler,
+        };
+        let Some((count, extras)) = correction(&members, before, wanted, scaler) else { return Ok(None) };
+        if scaler != Scaler::Echo {
+            self.remember(|memory| memory.corrected = Some(self.now));
         }
         // In this order, a crash in between costs no Machine.
-        self.cx.deployments.patch(meta, json!({"spec": {"replicas": wanted + extras.len()}})).await?;
+        self.cx.deployments.patch(meta, json!({"spec": {"replicas": count}})).await?;
         for index in extras {
             self.cx.machines.delete(entry_meta(&self.machines[index])).await?;
         }

@@ -16,10 +16,6 @@ use super::{
 };
 use crate::runtime::Entry;
 
-/// The reasons of a deployment whose rollout has failed.
-pub const HALTED: &str = "RolloutHalted";
-pub const ROLLED_BACK: &str = "RolledBack";
-
 pub struct Facts<'a> {
     pub now: Timestamp,
     pub deployment: &'a MachineDeployment,
@@ -148,10 +144,9 @@ pub fn hold<'a>(facts: &Facts<'a>) -> Option<Course<'a>> {
 
 pub fn decide<'a>(facts: &Facts<'a>, progress: &mut Option<Progress>) -> Decision<'a> {
     let (rollout, template) = (&facts.deployment.spec.rollout, facts.template_goal());
-    let first = ownership::plan::first_record(facts.deployment, facts.now);
-    let fresh = RevisionRecord { failure: None, ..first.clone() };
+    let fresh = ownership::plan::first_record(facts.deployment, facts.now);
     let Some(newest) = facts.sets.iter().map(Arc::as_ref).max_by_key(|set| set.revision()) else {
-        return Decision::Begin(None, first);
+        return Decision::Begin(None, fresh);
     };
     let (members, forbidden) = (facts.measure)(&template);
 
@@ -173,10 +168,7 @@ pub fn decide<'a>(facts: &Facts<'a>, progress: &mut Option<Progress>) -> Decisio
         // Going back to the last good revision must not make an older one the last.
         let good =
             last_good(facts.sets).zip(template.set).is_some_and(|(good, set)| good.metadata.uid == set.metadata.uid);
-        return Decision::Begin(
-            template.set,
-            RevisionRecord { good, ..if template.set.is_some() { fresh } else { first } },
-        );
+        return Decision::Begin(template.set, RevisionRecord { good, ..fresh });
     };
     let record = current.record();
     match &record.failure {
@@ -282,7 +274,7 @@ fn after_failure<'a>(facts: &Facts<'a>, failed: &'a MachineSet, members: Vec<Mem
                     back.len() == wanted && back.iter().all(|member| member.needs.is_none() && !member.leaving);
                 let verdict = if is_back {
                     Verdict::stalled(
-                        ROLLED_BACK,
+                        "RolledBack",
                         format!("{what}. All Machines are back at revision {}. {next}", good.revision()),
                     )
                 } else {
@@ -299,7 +291,7 @@ fn after_failure<'a>(facts: &Facts<'a>, failed: &'a MachineSet, members: Vec<Mem
         }
     }
     Course {
-        verdict: Some(Verdict::stalled(HALTED, format!("{what}.{why_not} {next}"))),
+        verdict: Some(Verdict::stalled("RolloutHalted", format!("{what}.{why_not} {next}"))),
         ..facts.course(failed, members, Mode::Hold)
     }
 }

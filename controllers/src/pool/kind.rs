@@ -1,12 +1,14 @@
 //! What sets and deployments have in common as objects.
 
-use drover_api::{Machine, MachineDeployment, MachineSet, PoolSpec, PoolStatus, keys};
-use kube::{Api, ResourceExt, api::ListParams, core::ObjectMeta};
+use std::collections::BTreeSet;
+
+use drover_api::{Machine, MachineDeployment, MachineSet, PoolSpec, PoolStatus, Role, Verdict, keys};
+use kube::{Api, ResourceExt, api::ListParams};
 use serde_json::{Value, json};
 
 use crate::{
     context::Context,
-    runtime::{Error, Key, Next, Result, Store, api, finalizers},
+    runtime::{self, Error, Key, Next, Result, Store, api, finalizers},
     telemetry::Reported,
     wiring,
 };
@@ -23,18 +25,17 @@ pub trait PoolKind: Reported {
     async fn await_machines(&self, cx: &Context) -> Result<()> {
         let machines = Api::<Machine>::namespaced(cx.client.clone(), &self.namespace().unwrap_or_default());
         let own = ListParams::default().labels(&format!("{}={}", Self::LABEL_KEY, self.name_any()));
-        let is_known = |meta: &ObjectMeta| {
-            cx.machines.entry(&Key::of(meta)).is_some()
-                && wiring::owner(meta).is_none_or(|set| cx.sets.entry(&set).is_some())
-        };
         let live = api(machines.list_metadata(&own)).await?;
-        match live.iter().find(|machine| machine.metadata.deletion_timestamp.is_none() && !is_known(&machine.metadata))
-        {
-            Some(unseen) => {
-                Err(Error::Unanswered(format!("the watch has not told of Machine {} yet", unseen.name_any())))
-            }
-            None => Ok(()),
+        let staying = || live.iter().filter(|machine| machine.metadata.deletion_timestamp.is_none());
+        if let Some(unseen) = staying().find(|machine| cx.machines.entry(&Key::of(&machine.metadata)).is_none()) {
+            return Err(Error::Unanswered(format!("the watch has not told of Machine {} yet", unseen.name_any())));
         }
+        // A set that the store lacks may also have been deleted, which only the API server can tell.
+        let owners = BTreeSet::from_iter(staying().filter_map(|machine| wiring::owner(&machine.metadata)));
+        for set in owners.iter().filter(|set| cx.sets.entry(set).is_none()) {
+            cx.sets.refresh(set).await?;
+        }
+        Ok(())
     }
 
     fn is_paused(&self, cx: &Context) -> bool {
@@ -45,14 +46,29 @@ pub trait PoolKind: Reported {
     /// The count for a pool whose `replicas` is left out.
     fn default_count(&self, last_count: Option<u32>) -> u32 {
         let minimum = || keys::annotation(self.meta(), keys::AUTOSCALER_MINIMUM)?.parse().ok();
-        last_count.or_else(minimum).unwrap_or(1)
+        let count = last_count.or_else(minimum).unwrap_or(1);
+        // A control plane has an odd number of members.
+        if self.pool().template.spec.role == Role::ControlPlane { (count | 1).min(5) } else { count }
     }
 
-    /// Fills in `replicas` even during a pause, since one pool without it stops the autoscaler for the whole cluster.
-    async fn count_while_paused(&self, cx: &Context, last_count: impl FnOnce() -> Option<u32>) -> Result<Next> {
-        if self.pool().replicas.is_none() && self.is_paused(cx) {
-            let patch = json!({"spec": {"replicas": self.default_count(last_count())}});
-            Self::store(cx).patch(self.meta(), patch).await?;
+    /// Does the little that a pause does not stop.
+    async fn tend_while_paused(&self, cx: &Context, last_count: impl FnOnce() -> Option<u32>) -> Result<Next> {
+        let (meta, store) = (self.meta(), Self::store(cx));
+        if !self.is_paused(cx) {
+            return Ok(Next::default());
+        }
+        // One pool without a count or a selector stops the autoscaler for its whole cluster.
+        if self.pool().replicas.is_none() || self.pool().selector.is_none() {
+            return store.patch(meta, self.spec_completion(last_count)).await.map(|()| Next::now());
+        }
+        if let Some(status) = self.pool_status().filter(|status| status.observed_generation != meta.generation) {
+            let why = format!(
+                "its last edit waits; unset the annotation {} on it, and the pause of its Cluster, to go on",
+                keys::PAUSED
+            );
+            let conditions =
+                Verdict::working("Paused", why).conditions(&status.conditions, meta.generation, runtime::now());
+            store.patch_status(meta, json!({"conditions": conditions, "observedGeneration": meta.generation})).await?;
         }
         Ok(Next::default())
     }
@@ -60,15 +76,27 @@ pub trait PoolKind: Reported {
     /// The merge patch that adds the finalizer and fills in what the user left out, if anything is missing.
     fn completion(&self, last_count: impl FnOnce() -> Option<u32>) -> Option<Value> {
         let (meta, pool) = (self.meta(), self.pool());
-        let mut patch = Value::Null;
+        let mut patch = self.spec_completion(last_count);
         if !keys::has_finalizer(meta, keys::FINALIZER) {
             patch["metadata"]["finalizers"] = json!(finalizers(meta, keys::FINALIZER, true));
         }
         if keys::label(meta, keys::CLUSTER_LABEL) != Some(&pool.cluster_name) {
             patch["metadata"]["labels"] = json!({keys::CLUSTER_LABEL: pool.cluster_name});
         }
+        (!patch.is_null()).then_some(patch)
+    }
+
+    /// The merge patch that fills in the count and the selector, or null.
+    fn spec_completion(&self, last_count: impl FnOnce() -> Option<u32>) -> Value {
+        let (meta, pool) = (self.meta(), self.pool());
+        let mut patch = Value::Null;
         if pool.replicas.is_none() {
-            patch["spec"]["replicas"] = json!(self.default_count(last_count()));
+            let count = self.default_count(last_count());
+            patch["spec"]["replicas"] = json!(count);
+            // A restore may yet bring it Machines.
+            if !keys::has_finalizer(meta, keys::FINALIZER) {
+                patch["metadata"]["annotations"] = json!({keys::ASSUMED_REPLICAS: count.to_string()});
+            }
         }
         // A selector must find this pool's Machines and no others, even if it was copied from another pool.
         let selected = |key: &str| pool.selector.as_ref()?.match_labels.get(key).map(String::as_str);
@@ -80,7 +108,7 @@ pub trait PoolKind: Reported {
         for (key, value) in wanted.into_iter().filter(|(key, value)| selected(key) != *value) {
             patch["spec"]["selector"]["matchLabels"][key] = json!(value);
         }
-        (!patch.is_null()).then_some(patch)
+        patch
     }
 }
 

@@ -31,7 +31,9 @@ mod writes;
 use std::sync::Arc;
 
 use course::{Course, Decision, Facts};
-use drover_api::{Budget, MachineDeployment, MachineSet, RevisionRecord, SignedDuration, Verdict, keys, stored};
+use drover_api::{
+    Budget, FailedRollout, MachineDeployment, MachineSet, RevisionRecord, SignedDuration, Verdict, keys, stored,
+};
 use kind::PoolKind;
 use kube::{Resource, ResourceExt};
 pub use observe::Memory;
@@ -60,7 +62,7 @@ pub async fn reconcile_set(cx: Arc<Context>, key: Key) -> Result<Next> {
         (staying > 0 || set.status.is_some()).then_some(staying)
     };
     let Some(pool) = Pool::open(&cx, set.as_ref(), vec![set.clone()]).await? else {
-        return set.count_while_paused(&cx, last_count).await;
+        return set.tend_while_paused(&cx, last_count).await;
     };
     if pool.recover().await? {
         return Ok(Next::now());
@@ -96,7 +98,7 @@ pub async fn reconcile_deployment(cx: Arc<Context>, key: Key) -> Result<Next> {
     let entries = cx.sets.entries_in(&group::owner(Some(key.namespace()), deployment.meta().uid.as_deref()));
     let last_count = || ownership::last_count(&cx, &deployment);
     let Some(pool) = Pool::open(&cx, deployment.as_ref(), entries.iter().flatten().cloned().collect()).await? else {
-        return deployment.count_while_paused(&cx, last_count).await;
+        return deployment.tend_while_paused(&cx, last_count).await;
     };
     if let Some(Err(unreadable)) = entries.iter().find(|entry| entry.is_err()) {
         let name = unreadable.metadata.name.as_deref().unwrap_or_default();
@@ -192,6 +194,20 @@ impl Pool<'_, MachineDeployment> {
 
     async fn follow(&self, course: &Course<'_>) -> Result<Next> {
         self.publish_source(course);
+        let newest = self.sets.iter().max_by_key(|set| set.revision());
+        let failed = newest.and_then(|set| {
+            let RevisionRecord { failure, retry, .. } = set.record();
+            Some(FailedRollout { set: set.name_any(), failure: failure?, retry })
+        });
+        if failed != self.object.failed_rollout() {
+            let patch =
+                json!({"metadata": {"annotations": {keys::FAILED_ROLLOUT: failed.as_ref().map(stored::write)}}});
+            let written = self.cx.deployments.patch(self.object.meta(), patch).await;
+            if written.as_ref().is_err_and(Error::is_refusal) {
+                self.run(course).await?;
+            }
+            return written.map(|()| Next::now());
+        }
         let upkeep = revisions::upkeep(self.object, &self.sets, course, |set| self.size(set));
         if upkeep.is_empty() {
             return self.run(course).await;

@@ -35,6 +35,8 @@ pub struct Memory {
     pub is_whole: bool,
     /// The generation that lowered `replicas` for marked Machines, and when it was first seen.
     pub lowered: Option<(Option<i64>, Timestamp)>,
+    /// When a count that the autoscaler had lowered too far was last put back.
+    pub corrected: Option<Timestamp>,
     /// The set that a scale-up would make Machines from, and its generation.
     pub source: Option<(Key, Option<i64>)>,
 }

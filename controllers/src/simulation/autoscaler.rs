@@ -32,7 +32,6 @@ impl World {
             let has_failed = status["phase"] == "Failed" && status["failureMessage"].is_string();
             meta["labels"][keys::DEPLOYMENT_LABEL] == "workers"
                 && !is_deleting(machine)
-                && meta["annotations"][keys::DELETE_MACHINE].is_null()
                 && status["nodeRef"].is_null()
                 && status["state"].is_string()
                 && (has_failed || now() > created + PROVISION_TIME)
@@ -43,7 +42,7 @@ impl World {
         after(seconds(10.0, 10.0), Self::scan);
     }
 
-    /// Marks the Machine, and then lowers the count by one.
+    /// Marks the Machine, and then lowers the count by one, even if it has done so before.
     pub fn remove_node(&mut self, machine: &str) {
         let pool = self.management.get(DEPLOYMENTS, "workers");
         let Some(replicas @ 1..) = pool.and_then(|pool| pool["spec"]["replicas"].as_u64()) else { return };

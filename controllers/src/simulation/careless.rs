@@ -154,6 +154,23 @@ impl World {
         self.management.create(plural, manifest).unwrap();
     }
 
+    /// The deployment comes back first, without `replicas`, and its Machines one by one after that.
+    pub fn apply_from_git_and_then_restore(&mut self) {
+        self.note(format_args!("workers is applied from its manifest, and its Machines are restored"));
+        let manifest = self.own_manifest(DEPLOYMENTS, "workers");
+        self.manager = None;
+        self.run_for(super::minutes(1));
+        let mut backup = Vec::new();
+        for kind in ["machines", SETS, DEPLOYMENTS] {
+            for lost in self.names(kind, |object| name(object).starts_with("workers")) {
+                backup.push((kind, self.management.lose(kind, &lost)));
+            }
+        }
+        self.management.restart();
+        self.management.create(DEPLOYMENTS, manifest).unwrap();
+        self.bring_back(backup, false);
+    }
+
     /// `kubectl replace` with the user's own manifest, which has none of drover's fields.
     fn replace_a_pool(&mut self) {
         let metadata = json!({"finalizers": null, "labels": null});
@@ -180,20 +197,23 @@ impl World {
     /// Velero drops owner references. A dump from kubectl keeps them, with the old uids.
     pub fn restore_everything(&mut self, keeps_owners: bool) {
         self.note(format_args!("everything is restored, keeping owners: {keeps_owners}"));
-        let was_running = self.manager.take().is_some();
+        self.manager = None;
         // Calls that are on their way land before the loss.
-        self.run_for(std::time::Duration::from_secs(if was_running { 50 } else { 0 }));
+        self.run_for(super::minutes(1));
         let mut kinds = KINDS.to_vec();
         let mut backup = Vec::new();
         while !kinds.is_empty() {
             let kind = pick(&kinds);
             kinds.retain(|other| *other != kind);
-            backup.extend(
-                self.management.all(kind).filter(|object| !is_deleting(object)).map(|object| (kind, object.clone())),
-            );
-            self.management.lose(kind);
+            for lost in self.names(kind, |_| true) {
+                backup.push((kind, self.management.lose(kind, &lost)));
+            }
         }
         self.management.restart();
+        self.bring_back(backup, keeps_owners);
+    }
+
+    fn bring_back(&mut self, backup: Vec<(&str, Value)>, keeps_owners: bool) {
         self.manager = None;
         self.start_manager();
         for (kind, object) in backup {

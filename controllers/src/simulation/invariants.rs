@@ -74,12 +74,10 @@ impl World {
         let Some(current) = self.management.get(plural, pool).filter(|pool| !is_deleting(pool)) else {
             return Vec::new();
         };
-        // The manager is about to write back the count that was left out.
-        if current["spec"]["replicas"].is_null() {
-            return Vec::new();
-        }
         let earlier = self.intent.specs.iter().filter(|(until, name, _)| name == pool && now() < *until + NEWS);
-        earlier.map(|(.., spec)| spec).chain([&current["spec"]]).map(|spec| Asked::deserialize(spec).unwrap()).collect()
+        let specs = earlier.map(|(.., spec)| spec).chain([&current["spec"]]);
+        // The manager writes back a count that was left out before it does anything else.
+        specs.filter(|spec| !spec["replicas"].is_null()).map(|spec| Asked::deserialize(spec).unwrap()).collect()
     }
 
     fn cluster_lives(&self) -> bool {

@@ -130,9 +130,9 @@ impl Server {
         self.forget();
     }
 
-    /// Loses all objects of a kind, as when a management cluster is replaced.
-    pub fn lose(&mut self, plural: &str) {
-        self.objects.remove(plural);
+    /// Takes an object away without telling any watch, as when a management cluster is lost.
+    pub fn lose(&mut self, plural: &str, name: &str) -> Value {
+        self.objects.get_mut(plural).unwrap().remove(name).unwrap()
     }
 
     pub fn forget(&mut self) {

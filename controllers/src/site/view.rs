@@ -8,6 +8,7 @@ use crate::{cluster, context::Context, control_plane, group, launch};
 /// A cluster as the plans for its Machines see it.
 #[derive(Clone, Debug, Default)]
 pub struct ClusterView {
+    pub id: String,
     pub paused: bool,
     pub deleting: bool,
     pub existing: bool,
@@ -86,6 +87,7 @@ impl Site {
                 && self.namespace_is_going.lock().is_some_and(|(is_going, _)| is_going),
             is_deleted_but_protected: cluster.metadata.deletion_timestamp.is_some() && !deleting,
             has_workers: cx.machines.has_any(&group::workers(&self.key)),
+            id: record.id,
         }
     }
 }

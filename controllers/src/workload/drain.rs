@@ -20,6 +20,7 @@ pub const DETACH_WITHIN: SignedDuration = SignedDuration::from_mins(5);
 /// The scheduler may bind a pod this long after a cordon that it has not seen yet.
 const SCHEDULER_LAG: SignedDuration = SignedDuration::from_secs(10);
 
+const DEFAULT_POD_GRACE: SignedDuration = SignedDuration::from_secs(30);
 const EXCLUDE_FROM_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 /// The priority of `system-cluster-critical`. That of `system-node-critical` is above it.
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
@@ -97,6 +98,21 @@ pub fn fate(pod: &Pod, node_is_ready: bool, cordoned: Timestamp, now: Timestamp)
         // Its grace is over, and there is no kubelet to say that it has stopped.
         Some(deadline) if !node_is_ready && now >= deadline.0 => Fate::Stays,
         Some(_) => Fate::Leaving,
+    }
+}
+
+/// Whether system-critical pods wait for the others to go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EvictionOrder {
+    CriticalLast,
+    /// The drain is about to run out of time, and they should still get to shut down.
+    AllAtOnce,
+}
+
+impl EvictionOrder {
+    pub fn at(now: Timestamp, drain_ends: Option<Timestamp>) -> Self {
+        let is_late = drain_ends.is_some_and(|ends| now + DEFAULT_POD_GRACE >= ends);
+        if is_late { Self::AllAtOnce } else { Self::CriticalLast }
     }
 }
 

@@ -16,7 +16,7 @@ use kube::{
 
 use super::{
     Node,
-    drain::{self, Fate, qualified},
+    drain::{self, EvictionOrder, Fate, qualified},
 };
 use crate::runtime::{self, Error, Result, api, api_opt};
 
@@ -29,13 +29,13 @@ pub enum Left {
     Volumes(String),
 }
 
-pub async fn pass(client: &Client, node: &Node, cordoned: Timestamp) -> Result<Left> {
+pub async fn pass(client: &Client, node: &Node, cordoned: Timestamp, order: EvictionOrder) -> Result<Left> {
     let (pods, now) = (pods_on(client, node).await?, runtime::now());
     let with = |wanted: Fate| pods.iter().filter(move |pod| drain::fate(pod, node.is_ready, cordoned, now) == wanted);
 
     let going = || with(Fate::Evict).chain(with(Fate::Leaving));
-    let only_critical_are_left = going().all(drain::is_critical);
-    let due = || with(Fate::Evict).filter(|pod| only_critical_are_left || !drain::is_critical(pod));
+    let evicts_critical = order == EvictionOrder::AllAtOnce || going().all(drain::is_critical);
+    let due = || with(Fate::Evict).filter(|pod| evicts_critical || !drain::is_critical(pod));
     let evictions: Vec<_> = due().map(|pod| evict(client, pod)).collect();
     let results: Vec<_> = stream::iter(evictions).buffered(EVICTIONS_AT_ONCE).collect().await;
     let count = going().count();

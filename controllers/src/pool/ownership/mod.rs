@@ -74,11 +74,18 @@ pub fn last_count(cx: &Context, deployment: &MachineDeployment) -> Option<u32> {
     let labelled = group::deployment(&Key::of(deployment.meta()));
     let mut sets = cx.sets.all_in(&labelled);
     sets.retain(|set| set.spec.pool.cluster_name == deployment.spec.pool.cluster_name);
-    if !sets.is_empty() {
-        return Some(sets.iter().filter_map(|set| set.spec.pool.replicas).sum());
-    }
-    let staying = cx.machines.find_in(&labelled, |machine| machine.deletion_timestamp.is_none()).len();
-    (staying > 0).then_some(staying as u32)
+    let noted = sets.iter().filter_map(|set| set.spec.pool.replicas).reduce(|sum, count| sum + count);
+    let machines = cx.machines.find_in(&labelled, |machine| machine.deletion_timestamp.is_none());
+    // A set that was made again knows only of the Machines that had arrived by then.
+    let is_new = !keys::has_finalizer(deployment.meta(), keys::FINALIZER);
+    let counts = |machine: &&Arc<Machine>| noted.is_none() || (is_new && predates(machine, deployment));
+    let found = machines.iter().flatten().filter(counts).count() as u32;
+    noted.max((found > 0).then_some(found))
+}
+
+/// Whether a Machine's VM is older than its pool, as after a restore.
+fn predates(machine: &Machine, pool: &impl ResourceExt) -> bool {
+    machine.record().zip(pool.creation_timestamp()).is_some_and(|(record, created)| record.launched_at < created.0)
 }
 
 impl<P: PoolKind> Pool<'_, P> {
@@ -109,7 +116,24 @@ impl<P: PoolKind> Pool<'_, P> {
             .is_none_or(|now| (&now.meta().uid, now.meta().generation) != (&meta.uid, meta.generation)))
     }
 
+    /// The count that makes room for Machines from before this pool, if nobody has ever asked for the present one.
+    fn count_with(&self, adoptions: &[(Arc<Machine>, Arc<MachineSet>)]) -> Option<usize> {
+        let replicas = self.object.pool().replicas?;
+        let is_assumed = keys::annotation(self.object.meta(), keys::ASSUMED_REPLICAS) == Some(&replicas.to_string());
+        let arriving = || adoptions.iter().map(|(machine, _)| machine);
+        let all = self.machines.iter().flatten().chain(arriving());
+        let count = all.filter(|machine| machine.vm_id().is_some() && !machine.is_deleting()).count();
+        (is_assumed && arriving().any(|machine| predates(machine, self.object)) && count > replicas as usize)
+            .then_some(count)
+    }
+
     async fn adopt(&self, adoptions: Vec<(Arc<Machine>, Arc<MachineSet>)>) -> Result<()> {
+        if let Some(count) = self.count_with(&adoptions) {
+            let count = self.object.default_count(Some(count as u32));
+            let annotations = json!({keys::ASSUMED_REPLICAS: count.to_string()});
+            let patch = json!({"metadata": {"annotations": annotations}, "spec": {"replicas": count}});
+            P::store(self.cx).patch(self.object.meta(), patch).await?;
+        }
         let adopt = |(machine, set): (Arc<Machine>, Arc<MachineSet>)| async move {
             let owners = plan::owned_by(machine.as_ref(), set.as_ref());
             self.cx.machines.patch(machine.meta(), json!({"metadata": {"ownerReferences": owners}})).await

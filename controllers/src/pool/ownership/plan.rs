@@ -2,19 +2,19 @@
 //!
 //! Labels say which pool an object belongs to. Owner references and sets are bookkeeping, and follow from them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use drover_api::{
-    Activity, Fingerprint, Machine, MachineConfig, MachineDeployment, MachineSet, PoolSpec, RevisionRecord, STALLED,
-    Timestamp, Verdict, find_condition, keys, merge_patch, stored, to_json,
+    Fingerprint, Machine, MachineConfig, MachineDeployment, MachineSet, PoolSpec, RevisionRecord, Timestamp, keys,
+    merge_patch, stored, to_json,
 };
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use crate::{
-    pool::{course, revisions},
-    runtime::finalizers,
-};
+use crate::{pool::revisions, runtime::finalizers};
 
 /// One write to a deployment's sets.
 #[derive(Debug)]
@@ -67,6 +67,10 @@ pub fn rebuild(deployment: &MachineDeployment, machines: &[Arc<Machine>], now: T
         let mut pool = PoolSpec { replicas: Some(machines.len() as u32), ..deployment.spec.pool.clone() };
         if name != deployment.set_name(now) {
             pool.template.spec = machines[0].spec.config.clone();
+            let zones = BTreeSet::from_iter(machines.iter().filter_map(|machine| machine.spec.failure_domain.clone()));
+            if zones.iter().any(|zone| !pool.failure_domains.contains(zone)) {
+                pool.failure_domains = Vec::from_iter(zones);
+            }
         }
         let revisions = machines.iter().filter_map(|machine| keys::annotation(machine.meta(), keys::REVISION));
         let number = revisions.filter_map(|number| number.parse::<u64>().ok()).max().unwrap_or(1).to_string();
@@ -136,20 +140,15 @@ fn rebuilt_record(
     RevisionRecord { good: machines.iter().any(works), ..RevisionRecord::default() }
 }
 
-/// The record of a new set for the deployment's template. Losing the set of a failed rollout does not try it again.
+/// The record with which the set for the deployment's template begins. Losing that set does not undo its failure.
 pub fn first_record(deployment: &MachineDeployment, now: Timestamp) -> RevisionRecord {
-    let restart_after = deployment.restart_due(now);
-    let conditions = deployment.status.as_ref().map_or(&[][..], |status| &status.conditions);
-    let stalled_since = find_condition(conditions, STALLED).map(|stalled| stalled.last_transition_time.0);
-    // A restart whose time has come since is a new rollout, without a new generation.
-    let has_failed = restart_after <= stalled_since
-        && Verdict::current(deployment.meta(), conditions).is_some_and(|said| {
-            said.activity == Activity::Stalled && [course::HALTED, course::ROLLED_BACK].contains(&said.reason.as_str())
-        });
+    let retry = keys::annotation(deployment.meta(), keys::RETRY).map(String::from);
+    let failed =
+        deployment.failed_rollout().filter(|failed| failed.retry == retry && failed.set == deployment.set_name(now));
     RevisionRecord {
-        restart_after,
-        retry: keys::annotation(deployment.meta(), keys::RETRY).map(String::from),
-        failure: has_failed.then(|| "the cause was lost with its MachineSet".into()),
+        restart_after: deployment.restart_due(now),
+        retry,
+        failure: failed.map(|failed| failed.failure),
         ..RevisionRecord::default()
     }
 }

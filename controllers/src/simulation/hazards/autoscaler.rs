@@ -108,10 +108,28 @@ fn the_autoscaler_learns_within_a_minute_that_a_pool_has_no_capacity() {
 }
 
 #[test]
-fn replicas_are_filled_in_during_a_pause() {
+fn replicas_and_the_selector_are_filled_in_during_a_pause() {
     let mut world = World::settled(1, 2, json!({}));
     world.annotate(DEPLOYMENTS, "workers", json!({drover_api::keys::PAUSED: "true"}));
-    world.management.patch(DEPLOYMENTS, "workers", &json!({"spec": {"replicas": null}})).unwrap();
+    world.management.patch(DEPLOYMENTS, "workers", &json!({"spec": {"replicas": null, "selector": null}})).unwrap();
     world.run_for(minutes(1));
     assert_eq!(replicas(&world), 2);
+    assert!(world.management.get(DEPLOYMENTS, "workers").unwrap()["spec"]["selector"].is_object());
+    assert_says(&world.says(DEPLOYMENTS, "workers"), "Paused");
+}
+
+#[test]
+fn a_count_that_is_lowered_again_and_again_while_no_manager_runs_costs_no_healthy_machine() {
+    let mut world = World::settled(1, 3, template(json!({"vm": {"types": ["big"]}})));
+    let healthy = world.hosts("workers");
+    world.cloud.without_capacity = vec!["big"];
+    world.scale("workers", 4);
+    world.run_for(minutes(1));
+    world.manager = None;
+    world.autoscale();
+    world.run_for(minutes(10));
+    assert_eq!(replicas(&world), 0);
+    world.start_manager();
+    world.settle();
+    assert_eq!((world.hosts("workers"), replicas(&world)), (healthy, 3));
 }

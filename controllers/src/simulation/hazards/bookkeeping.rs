@@ -13,7 +13,13 @@ const RULE: &str = "bookkeeping is not intent";
 
 #[test]
 fn each_slip_leaves_every_vm_as_it_is() {
-    let slips: [fn(&mut World); 8] = [
+    let slips: [fn(&mut World); 10] = [
+        |world| {
+            world.manager = None;
+            world.sets("").iter().for_each(|set| world.delete_object("machinesets", set, false));
+            world.start_manager();
+        },
+        World::apply_from_git_and_then_restore,
         |world| world.orphan_and_apply_again("workers"),
         |world| world.sets("").iter().for_each(|set| world.delete_object("machinesets", set, false)),
         |world| world.sets("").iter().for_each(|set| world.delete_object("machinesets", set, true)),
@@ -76,6 +82,10 @@ fn a_cluster_that_cannot_find_its_id_stalls_and_loses_nothing() {
     let mut world = World::settled(1, 2, json!({}));
     let record = world.management.get("clusters", "demo").unwrap()["metadata"]["annotations"].clone();
     world.judge_unchanged(RULE, |world| {
+        // A rebuilt record does not name the cluster.
+        for host in world.hosts("") {
+            world.annotate("machines", &world.owner_of(&host), json!({keys::RECORD: null}));
+        }
         let authorities = world.management.delete("secrets", "demo-ca", &Value::Null).unwrap();
         world.force_delete_and_apply_again("clusters");
         world.run_for(minutes(30));
@@ -86,6 +96,29 @@ fn a_cluster_that_cannot_find_its_id_stalls_and_loses_nothing() {
             .unwrap();
         world.annotate("clusters", "demo", record);
     });
+}
+
+#[test]
+fn a_failed_rollout_stays_failed_through_a_restore_and_the_loss_of_its_number() {
+    let slips: [fn(&mut World); 3] = [
+        |world| world.restore_everything(false),
+        |world| world.restore_everything(true),
+        |world| {
+            world
+                .sets("workers")
+                .iter()
+                .for_each(|set| world.annotate("machinesets", set, json!({keys::REVISION: null})))
+        },
+    ];
+    for slip in slips {
+        let mut world = World::halted(json!({"rollout": {"onFailure": "Rollback"}}));
+        world.run_for(minutes(3));
+        let launched = world.cloud.hosts.len();
+        slip(&mut world);
+        world.run_for(minutes(3));
+        assert_says(&world.says(DEPLOYMENTS, "workers"), "RolledBack");
+        assert_eq!(world.cloud.hosts.len(), launched);
+    }
 }
 
 #[test]

@@ -86,6 +86,17 @@ fn critical_pods_go_last_and_the_vm_only_after_its_volume_attachments() {
 }
 
 #[test]
+fn critical_pods_get_to_shut_down_before_a_drain_runs_out_of_time() {
+    let mut world = held(timeout("2m"));
+    let critical = json!({"metadata": {"name": "dns", "namespace": "kube-system"}, "spec": {"nodeName": "vm-001", "priority": 2_000_000_000}});
+    world.workload.create("pods", critical).unwrap();
+    world.run_for(minutes(1));
+    assert!(world.workload.get("pods", "dns").is_some());
+    world.until(|world| world.calls("terminate") > 0);
+    assert!(world.workload.get("pods", "dns").is_none());
+}
+
+#[test]
 fn the_pods_of_a_vm_that_vanishes_go_with_its_node_and_its_volumes_are_let_go() {
     let mut world = World::settled(1, 1, json!({}));
     world
