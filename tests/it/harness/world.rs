@@ -34,12 +34,23 @@ impl World {
     }
 
     pub fn without_manager() -> Self {
+        Self::start(Home::new(), "")
+    }
+
+    /// Without a manager, and with the VMs that this state file of `drover sim` holds.
+    pub fn with_vms(state: &[u8]) -> Self {
         let home = Home::new();
+        home.write("sim.jsonl", state);
+        Self::start(home, "--state sim.jsonl")
+    }
+
+    fn start(home: Home, sim_flags: &str) -> Self {
         home.drover("start --no-manager").ok();
         let kube = home.kube();
         kube.grant_manager();
         let address = format!("127.0.0.1:{}", drover_embedded::process::free_port().unwrap());
-        let sim = home.spawn(&mut home.command(&format!("sim --kubeconfig kubeconfig --listen {address}")), "sim.log");
+        let mut sim = home.command(&format!("sim --kubeconfig kubeconfig --listen {address} {sim_flags}"));
+        let sim = home.spawn(&mut sim, "sim.log");
         until("sim listens", || std::net::TcpStream::connect(&address), Result::is_ok).unwrap();
         Self { manager: None, _sim: sim, sim_url: format!("http://{address}"), kube, home }
     }
