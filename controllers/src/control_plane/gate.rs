@@ -150,6 +150,7 @@ pub fn plan(seen: &Observed) -> (Clearance, Option<Action>) {
     queue.sort_by_key(|seat| (counts(seat) || seat.intent == Intent::Join, seat.intent, &seat.machine));
     let busy = seen.seats.iter().find(|seat| seat.intent == Intent::Disrupted).or(joiner);
     let ailing = seen.members.iter().find(|member| member.is_learner || !member.is_healthy);
+    let any_is_served = seen.seats.iter().any(|seat| counts(seat) && seat.unserved.is_none());
     let waiting = |reason: &str, why: String| Some(Verdict::working(reason, why));
     for seat in queue {
         let obstacle = match (seat.intent, busy, ailing) {
@@ -171,7 +172,8 @@ pub fn plan(seen: &Observed) -> (Clearance, Option<Action>) {
                 waiting("WaitingForReplacement", "a healthy member leaves etcd only once its replacement votes".into())
             }
             // A member that the load balancers do not use can go without their noticing.
-            (Intent::Leave | Intent::Disrupt, ..) if seat.unserved.is_none() => {
+            // While they find none healthy, they may use any.
+            (Intent::Drained | Intent::Leave | Intent::Disrupt, ..) if seat.unserved.is_none() || !any_is_served => {
                 let mut staying = seen.seats.iter().filter(|other| counts(other) && !is_leaving(other));
                 staying.find_map(|other| waiting("WaitingForLoadBalancer", other.unserved.clone()?))
             }
@@ -287,6 +289,8 @@ mod tests {
             ("A* B", "a:update b c:join", 3, "go c"),
             // The load balancers.
             ("A* B", "a:leave b!", 1, "WaitingForLoadBalancer"),
+            ("A* B", "a!leave b!", 1, "WaitingForLoadBalancer"),
+            ("A B*", "a:drained b!", 1, "WaitingForLoadBalancer"),
             ("A* B C", "a:update b c!", 3, "WaitingForLoadBalancer"),
             ("A* B C", "a:update b c!update", 3, "go c"),
             ("A* B C", "a b:leave c!leave", 1, "go b"),

@@ -83,7 +83,7 @@ async fn ask_load_balancers(
     machines: &[Arc<Machine>],
     seats: &mut [Seat],
 ) {
-    let wants_to_stop = |seat: &Seat| matches!(seat.intent, Intent::Leave | Intent::Disrupt);
+    let wants_to_stop = |seat: &Seat| matches!(seat.intent, Intent::Drained | Intent::Leave | Intent::Disrupt);
     let ids = Vec::from_iter(machines.iter().filter_map(|machine| machine.vm_id().map(String::from)));
     if ids.len() < 2 || !seats.iter().any(wants_to_stop) {
         return;

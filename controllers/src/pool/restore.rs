@@ -8,7 +8,6 @@ use kube::ResourceExt;
 use super::{kind::PoolKind, observe::Pool};
 use crate::{runtime::Key, workload::Workload};
 
-const REASON: &str = "WaitingForMachines";
 /// A restore that has not brought a Machine by then never will.
 const PATIENCE: SignedDuration = SignedDuration::from_mins(10);
 
@@ -22,14 +21,14 @@ impl<P: PoolKind> Pool<'_, P> {
         let why = self.why_wait().filter(|_| self.now < ends);
         self.remember(|memory| memory.is_whole = why.is_none());
         let until = ends.strftime("%FT%TZ");
-        Some(Verdict::working(REASON, format!("{}; waiting until {until} for a restore to bring its Machines", why?)))
+        let message = format!("{}; waiting until {until} for a restore to bring its Machines", why?);
+        Some(Verdict::working("WaitingForMachines", message))
     }
 
     fn why_wait(&self) -> Option<String> {
         let meta = self.object.meta();
-        let said = self.object.pool_status().and_then(|status| Verdict::read(&status.conditions));
         let is_short = self.object.pool().replicas.is_none_or(|wanted| self.machines.len() < wanted as usize);
-        if !is_short || meta.deletion_timestamp.is_some() || said.is_some_and(|said| said.reason != REASON) {
+        if !is_short || meta.deletion_timestamp.is_some() {
             return None;
         }
         if let Some(workload) = self.link.workload() {
@@ -45,8 +44,10 @@ impl<P: PoolKind> Pool<'_, P> {
     /// A Machine that a Ready Node names, that would be one of this pool's by its name, and that does not exist.
     fn missing_machine(&self, workload: &Workload) -> Option<String> {
         let meta = self.object.meta();
-        // A Machine's name is its deployment's with two suffixes, for which a long name is cut short.
-        let prefix = names::child(&self.object.name_any(), "00000-00000");
+        // An update in place moves a Machine to another set, so only the deployment's name tells.
+        let family = keys::label(meta, keys::DEPLOYMENT_LABEL).or(meta.name.as_deref()).unwrap_or_default();
+        // A Machine's name is that with two suffixes, for which a long name is cut short.
+        let prefix = names::child(family, "00000-00000");
         let prefix = prefix.trim_end_matches("-00000-00000");
         let machine_of = |key: Key| {
             let node = workload.nodes.get(&key).filter(|node| node.is_ready)?;

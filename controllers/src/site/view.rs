@@ -20,7 +20,7 @@ pub struct ClusterView {
     pub version: Option<Version>,
     /// A control plane Machine that has a VM or a launch.
     pub control_plane: Option<String>,
-    /// The control plane Machine that is starting, or is next to. They start one at a time.
+    /// The control plane Machine that is starting, or is to run `kubeadm init`. They start one at a time.
     pub starting: Option<String>,
     /// It is being deleted, and its own controllers still have things in the cloud to delete first.
     pub is_clearing: bool,
@@ -57,7 +57,9 @@ impl Site {
         let has_started = |machine: &drover_api::Machine| {
             machine.vm_id().is_some() && machine.state() != Some(drover_api::State::Pending)
         };
-        let starting = members.iter().filter(|machine| !record.initialized || !has_started(machine));
+        // Once etcd runs, its gate alone picks who is next. Two choosers would wait for each other.
+        let starting =
+            members.iter().filter(|machine| !record.initialized || (launched(machine) && !has_started(machine)));
         let starting = starting.min_by_key(|machine| (!launched(machine), machine.metadata.creation_timestamp.clone()));
         let deleting = cluster.is_going();
         let is_external =

@@ -15,7 +15,7 @@ use crate::simulation::{
     network::Side,
     outside::{now, skip},
     server::name,
-    user::{DEPLOYMENTS, image, template},
+    user::{DEPLOYMENTS, VERSION, image, template},
 };
 
 #[test]
@@ -38,6 +38,19 @@ fn a_third_member_is_launched_only_once_the_second_votes() {
     world.learning_seconds = 300.0;
     world.scale("cp", 3);
     assert_eq!(world.values(|world| world.cloud.hosts.len() - world.etcd.voters().count()), [0, 1]);
+}
+
+#[test]
+fn waiting_members_all_join_whatever_the_order_of_their_names_and_ages() {
+    let mut world = World::settled(1, 0, json!({}));
+    world.cut_off(true);
+    for name in ["z", "a"] {
+        world.run_for(minutes(1));
+        world.create("Machine", name, json!({"clusterName": "demo", "role": "ControlPlane", "version": VERSION}));
+    }
+    world.cut_off(false);
+    world.settle();
+    assert_eq!(world.etcd.voters().count(), 3);
 }
 
 #[test]
