@@ -13,7 +13,7 @@ mod record;
 
 use std::{collections::HashSet, sync::Arc};
 
-use drover_api::{Cluster, Machine, State, keys};
+use drover_api::{Cluster, Machine, State, keys, names};
 use futures::{StreamExt, stream};
 pub use offers::{Offers, newer_image, offer, refresh_offers};
 use plan::{Action, Candidate, Fate, Observed};
@@ -95,15 +95,31 @@ impl Launcher<'_> {
     }
 
     fn fates(&self, launch: &Launch) -> Vec<Fate> {
-        let fate = |member: &Member| match self.cx.machines.entry(&Key::beside(&launch.metadata, &member.name)) {
-            Some(Ok(machine)) if machine.incarnation() == member.incarnation => {
-                let is_served = || machine.vm_id().is_some() || naming(self.cx, &machine).len() > 1;
-                if launch.outcome.is_none() && is_served() { Fate::Contested } else { Fate::Exists(machine) }
+        let fate = |(index, member): (usize, &Member)| {
+            let vm = launch.outcome.as_ref().map(|outcome| outcome.vms[index].as_str());
+            match self.cx.machines.entry(&Key::beside(&launch.metadata, &member.name)) {
+                Some(Ok(machine)) if machine.incarnation() == member.incarnation => {
+                    let is_served = || machine.vm_id().is_some() || naming(self.cx, &machine).len() > 1;
+                    if vm.is_none() && is_served() { Fate::Contested } else { Fate::Exists(machine) }
+                }
+                // A restore has given it a new uid.
+                Some(Ok(machine)) if vm.is_some() && machine.vm_id() == vm => Fate::Exists(machine),
+                Some(Err(_)) => Fate::Unknown,
+                Some(Ok(_)) | None => vm.map_or(Fate::Gone, |vm| self.fate_without_machine(vm)),
             }
-            Some(Err(_)) => Fate::Unreadable,
-            Some(Ok(_)) | None => Fate::Gone,
         };
-        launch.claimed().iter().map(fate).collect()
+        launch.claimed().iter().enumerate().map(fate).collect()
+    }
+
+    /// A Node that outlives its Machine was never drained, so that Machine was lost, and not deleted.
+    fn fate_without_machine(&self, vm: &str) -> Fate {
+        if self.view.deleting || !self.view.initialized {
+            return Fate::Gone;
+        }
+        let Some(workload) = self.site.link().workload() else { return Fate::Unknown };
+        let node = names::vm_identity(vm).and_then(|identity| workload.node(&identity));
+        let had_machine = node.is_some_and(|node| keys::annotation(&node.metadata, keys::NODE_MACHINE).is_some());
+        if had_machine { Fate::Lost } else { Fate::Gone }
     }
 
     fn candidates(&self, unbound: &[Arc<Machine>]) -> Vec<Candidate> {

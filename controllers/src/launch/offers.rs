@@ -25,7 +25,11 @@ fn image_digest(set: &MachineSet) -> String {
 }
 
 fn pins(set: &MachineSet) -> Pins {
-    let is_current = keys::annotation(&set.metadata, keys::IMAGES_FOR).is_none_or(|digest| digest == image_digest(set));
+    let is_current = match keys::annotation(&set.metadata, keys::IMAGES_FOR) {
+        Some(digest) => digest == image_digest(set),
+        // Only a lone set's template can have changed since.
+        None => keys::label(&set.metadata, keys::DEPLOYMENT_LABEL).is_some(),
+    };
     let text = keys::annotation(&set.metadata, keys::IMAGES).filter(|_| is_current);
     text.and_then(|text| stored::read_map(text).ok()).unwrap_or_default()
 }

@@ -75,7 +75,10 @@ pub enum Fate {
     /// The launch has no outcome, and the Machine has a VM or another launch.
     Contested,
     Gone,
-    Unreadable,
+    /// The Machine has vanished, and its Node still serves. A restore may bring it back.
+    Lost,
+    /// The Machine cannot be read, or it has gone and the cluster's Nodes cannot be seen.
+    Unknown,
     Exists(Arc<Machine>),
 }
 
@@ -153,7 +156,8 @@ fn tend(seen: &Observed, launch: &Arc<Launch>, fates: &[Fate], plan: &mut Plan) 
     let (mut surplus, mut joining) = (Vec::new(), false);
     for (index, id) in outcome.vms.iter().enumerate() {
         match fates.get(index).unwrap_or(&Fate::Gone) {
-            Fate::Unreadable => joining = true,
+            Fate::Lost => {}
+            Fate::Unknown => joining = true,
             Fate::Exists(machine) if machine.vm_id().is_none() => joining = true,
             Fate::Exists(machine) if machine.vm_id() == Some(id) => {
                 joining |= matches!(machine.state(), None | Some(State::Pending));
@@ -314,10 +318,11 @@ mod tests {
             ("one is served by another", None, false, [waiting(), Fate::Contested], "look"),
             ("never sent", None, true, [waiting(), Fate::Gone], "retire"),
             ("one is joining", both, false, [has("x", "Running"), has("y", "Pending")], "extend"),
-            ("one cannot be read", both, false, [has("x", "Running"), Fate::Unreadable], "extend"),
+            ("one cannot be read", both, false, [has("x", "Running"), Fate::Unknown], "extend"),
             ("all have joined", both, false, [has("x", "Running"), has("y", "Running")], "retire"),
             ("one was left over", Some(&["x"]), false, [has("x", "Running"), waiting()], "retire"),
             ("one has gone", both, false, [has("x", "Running"), Fate::Gone], "end y"),
+            ("one was lost", both, false, [has("x", "Running"), Fate::Lost], "retire"),
             ("one has another VM", both, false, [has("z", "Running"), has("y", "Running")], "end x"),
         ];
         for (case, vms, unsent, fates, wanted) in cases {

@@ -96,7 +96,10 @@ impl Queue {
                         crate::telemetry::METRICS.reconcile_errors.with_label_values(&[self.name]).inc();
                         tracing::warn!(parent: &span, %error, "will try again");
                     }
-                    backoff.fail(now(), RETRY);
+                    // A burst of wakes must not put off the next try, which may be the one that shows the error.
+                    if backoff.is_due(now()) {
+                        backoff.fail(now(), RETRY);
+                    }
                     Next::at(backoff.until)
                 }
             };

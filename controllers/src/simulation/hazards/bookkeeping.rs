@@ -1,11 +1,13 @@
 //! Slips with sets, owner references, records and ids, none of which may end, double or leak a VM.
 
 use drover_api::keys;
+use http::Method;
 use serde_json::{Value, json};
 
 use super::assert_says;
 use crate::simulation::{
     World, minutes,
+    network::Side,
     user::{DEPLOYMENTS, VERSION, image, merged, template},
 };
 
@@ -74,6 +76,19 @@ fn a_launch_that_is_restored_before_its_machines_ends_none_of_their_vms() {
         world.manager = None;
         world.management.create("secrets", launch).unwrap();
         world.restore_everything(false);
+    });
+}
+
+#[test]
+fn machines_that_are_lost_while_their_launch_is_open_keep_their_vms() {
+    let mut world = World::settled(1, 0, json!({}));
+    world.deny(Side::Workload, Method::DELETE, "secrets");
+    world.scale("workers", 2);
+    world.run_for(minutes(3));
+    assert!(world.management.all("secrets").any(|secret| secret["type"] == keys::LAUNCH_LABEL));
+    world.judge_unchanged(RULE, |world| {
+        world.restore_everything(false);
+        world.denial = None;
     });
 }
 
