@@ -89,8 +89,8 @@ fn predates(machine: &Machine, pool: &impl ResourceExt) -> bool {
 }
 
 impl<P: PoolKind> Pool<'_, P> {
-    /// The Machines in a group that carry the pool's name, and have no owner that exists.
-    fn strays(&self, group: &str) -> Vec<Arc<Machine>> {
+    /// The Machines in a group that carry the name of `pool`, and have no owner that exists.
+    fn strays<K: PoolKind>(&self, group: &str, pool: &K) -> Vec<Arc<Machine>> {
         let (meta, PoolSpec { cluster_name, template, .. }) = (self.object.meta(), self.object.pool());
         let is_own = |uid: &str| self.sets.iter().any(|set| set.meta().uid.as_deref() == Some(uid));
         let found = self.cx.machines.find_in(group, |machine| match keys::owner_uid(machine) {
@@ -99,7 +99,7 @@ impl<P: PoolKind> Pool<'_, P> {
             None => meta.deletion_timestamp.is_none(),
         });
         let belongs = |machine: &Arc<Machine>| {
-            keys::label(machine.meta(), P::LABEL_KEY) == meta.name.as_deref()
+            keys::label(machine.meta(), K::LABEL_KEY) == pool.meta().name.as_deref()
                 && machine.spec.cluster_name == *cluster_name
                 && machine.spec.config.role == template.spec.role
                 && !has_owner_in(&self.cx.sets, machine.meta())
@@ -150,7 +150,7 @@ impl Pool<'_, MachineSet> {
             Some(deployment) => group::deployment(&deployment),
             None => group::set(&Key::of(meta)),
         };
-        let strays = self.strays(&group);
+        let strays = self.strays(&group, self.object);
         if strays.is_empty() {
             return Ok(false);
         }
@@ -181,7 +181,9 @@ impl Pool<'_, MachineDeployment> {
         let mut adoptions = Vec::new();
         if fixes.is_empty() {
             let mut homeless = Vec::new();
-            for machine in self.strays(&labelled) {
+            // One that has lost the deployment's label is still told by its set's.
+            let by_set = |set: &Arc<MachineSet>| self.strays(&group::set(&Key::of(set.meta())), set.as_ref());
+            for machine in self.strays(&labelled, deployment).into_iter().chain(self.sets.iter().flat_map(by_set)) {
                 let name = plan::set_name(deployment, &machine, self.now);
                 match self.sets.iter().find(|set| set.name_any() == name) {
                     Some(set) => adoptions.push((machine, set.clone())),

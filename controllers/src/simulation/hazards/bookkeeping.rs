@@ -15,11 +15,16 @@ const RULE: &str = "bookkeeping is not intent";
 
 #[test]
 fn each_slip_leaves_every_vm_as_it_is() {
-    let slips: [fn(&mut World); 10] = [
+    let slips: [fn(&mut World); 11] = [
         |world| {
             world.manager = None;
             world.sets("").iter().for_each(|set| world.delete_object("machinesets", set, false));
             world.start_manager();
+        },
+        |world| {
+            let unlabel = json!({"metadata": {"labels": {keys::DEPLOYMENT_LABEL: null}}});
+            world.management.patch("machines", &world.owner_of(&world.hosts("workers")[0]), &unlabel).unwrap();
+            world.delete_object("machinesets", &world.sets("workers")[0], false);
         },
         World::apply_from_git_and_then_restore,
         |world| world.orphan_and_apply_again("workers"),
