@@ -63,6 +63,8 @@ pub struct Host {
     /// Its Node is Ready, and has the condition KernelDeadlock.
     pub is_deadlocked: bool,
     pub is_restarting: bool,
+    /// The phase in which each update's pod ended, by its name.
+    pub finished_tasks: BTreeMap<String, &'static str>,
     pub has_joined: bool,
     /// Since when it has been both joined and up.
     pub answers_since: Option<Timestamp>,
@@ -143,6 +145,7 @@ impl World {
                 was_harmed: false,
                 is_deadlocked: false,
                 is_restarting: false,
+                finished_tasks: BTreeMap::new(),
                 has_joined: false,
                 answers_since: None,
                 console: "booting",

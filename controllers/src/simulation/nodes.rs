@@ -268,6 +268,11 @@ impl World {
         }
         let (node, task) = (text(&pod["spec"]["nodeName"]).to_owned(), name(pod).to_owned());
         let version = text(&pod["metadata"]["annotations"][keys::TASK_VERSION]).parse().unwrap();
+        // A node runs the script of one name only once, and a second pod ends as the first did.
+        if let Some(phase) = self.host(&node).finished_tasks.get(&task).copied() {
+            self.workload.patch("pods", &task, &json!({"status": {"phase": phase}})).unwrap();
+            return;
+        }
         self.judge_restart(&node);
         if !self.host(&node).is_up() {
             return;
@@ -281,6 +286,7 @@ impl World {
             if world.host(&node).is_up() && world.workload.get("pods", &task).is_some_and(|pod| !is_deleting(pod)) {
                 world.renew_certificates(&node);
                 let phase = if fails { "Failed" } else { "Succeeded" };
+                world.host(&node).finished_tasks.insert(task.clone(), phase);
                 world.workload.patch("pods", &task, &json!({"status": {"phase": phase}})).unwrap();
             }
         });
