@@ -11,7 +11,8 @@ use drover_api::{Cluster, ProviderChoice, Version};
 use drover_embedded::{
     fetch::{Cache, require_linux},
     files,
-    plane::{CONTEXT, Plane},
+    plane::{self, CONTEXT, Plane},
+    process::Daemon,
 };
 use drover_provider_local::Local;
 use kube::{Api, core::DeserializeGuard};
@@ -124,22 +125,22 @@ pub async fn start_sim(plane: &Plane) -> Result<()> {
 
 pub async fn stop() -> Result<()> {
     let home = drover_embedded::home()?;
-    let plane = Plane::find(&home)?;
+    let directory = plane::directory_in(&home);
     let stop = async {
         // The manager first, or it would report the Nodes that are about to stop.
-        for daemon in plane.iter().flat_map(|plane| ["manager", "sim"].map(|name| plane.daemon(name))) {
-            daemon.stop().await?;
+        for name in ["manager", "sim"] {
+            Daemon::new(name, &directory).stop().await?;
         }
         let nodes = async {
             if Local::state_dir(&home).exists() { Local::new(&home, Cache::open()?)?.stop().await } else { Ok(()) }
         };
-        let (nodes, plane) = tokio::join!(nodes, futures::future::try_join_all(plane.iter().map(Plane::stop)));
+        let (nodes, plane) = tokio::join!(nodes, plane::stop(&directory));
         nodes.and(plane)
     };
     Progress::during(format!("Stopping what runs in {}", home.display()), stop).await?;
     say!(
         "{}",
-        if plane.is_some() {
+        if directory.exists() {
             "Stopped. `drover start` brings it all back."
         } else {
             "There is no embedded plane here."

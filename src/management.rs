@@ -53,10 +53,11 @@ impl Management {
     }
 
     pub async fn of_plane(plane: &Plane, target: &Target) -> Result<Self> {
-        Self::new(
-            Config::from_custom_kubeconfig(read(&plane.kubeconfig())?, &KubeConfigOptions::default()).await?,
-            target,
-        )
+        let open = async {
+            let file = Kubeconfig::read_from(plane.kubeconfig())?;
+            Self::new(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?, target)
+        };
+        open.await.with_context(|| drover_embedded::plane::damaged(&plane.kubeconfig()))
     }
 
     fn new(mut config: Config, target: &Target) -> Result<Self> {

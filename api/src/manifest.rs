@@ -1,6 +1,6 @@
 //! Reads YAML and JSON manifests to the values that `kubectl apply` gives them.
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
@@ -24,7 +24,23 @@ pub fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, serde_saphyr
         legacy_octal_numbers: true,
         duplicate_keys: DuplicateKeyPolicy::LastWins
     };
-    serde_saphyr::from_str_multiple_with_options(text, options)
+    // Files that were joined with `cat` each bring their byte order mark.
+    serde_saphyr::from_str_multiple_with_options(&separate_json(text).replace("\n\u{feff}", "\n"), options)
+}
+
+/// Puts YAML's separator between JSON objects that follow each other, as `kubectl -o json` and jq print them.
+fn separate_json(text: &str) -> String {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
+    let (mut separated, mut copied) = (String::new(), 0);
+    while text.trim_start().starts_with('{') && matches!(values.next(), Some(Ok(_))) {
+        let next = text[values.byte_offset()..].trim_start();
+        if next.starts_with('{') {
+            let before = text[copied..text.len() - next.len()].trim_end_matches([' ', '\t']);
+            separated.extend([before.strip_suffix('\n').unwrap_or(before), "\n--- "]);
+            copied = text.len() - next.len();
+        }
+    }
+    separated + &text[copied..]
 }
 
 /// Why a text could not be read.
@@ -51,5 +67,24 @@ pub fn objects(mut document: Value) -> Vec<(String, Value)> {
         }
         _ if is_empty => Vec::new(),
         _ => vec![(String::new(), document)],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn files_that_were_joined_give_each_of_their_documents() {
+        for text in [
+            "{\"a\":1}{\"b\":2}",
+            "{\n  \"a\": 1\n}\r\n\n  {\n  \"b\": 2\n}\n",
+            "{\"a\":1}\n---\n{\"b\":2}",
+            "{a: 1}\n---\n\u{feff}b: 2\n",
+        ] {
+            assert_eq!(documents::<Value>(text).unwrap(), [json!({"a": 1}), json!({"b": 2})], "{text}");
+        }
     }
 }

@@ -53,6 +53,7 @@ pub struct Queues {
     pub control_plane: Arc<Queue>,
     pub deployment_capacity: Arc<Queue>,
     pub set_capacity: Arc<Queue>,
+    pub secret: Arc<Queue>,
 }
 
 impl Context {
@@ -68,6 +69,7 @@ impl Context {
             control_plane: Queue::new("control-plane"),
             deployment_capacity: Queue::new("capacity"),
             set_capacity: Queue::new("capacity"),
+            secret: Queue::new("secret"),
         };
         Self {
             clusters: Store::new(client.clone()),

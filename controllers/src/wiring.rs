@@ -77,7 +77,10 @@ pub fn start(cx: &Arc<Context>) {
     run(cx, &queues.control_plane, crate::control_plane::reconcile, |cx| &cx.clusters, wake_cluster);
     run(cx, &queues.deployment_capacity, pool::capacity::of_deployment, |cx| &cx.deployments, wake_deployment);
     run(cx, &queues.set_capacity, pool::capacity::of_set, |cx| &cx.sets, wake_set);
+    let own = cx.clone();
+    queues.secret.start(move |key| cluster::release_unused(own.clone(), key).boxed());
 
+    wake_all(&queues.secret, cx.named_secrets.keys());
     wake_all(&queues.cluster, cx.clusters.keys());
     wake_all(&queues.launch, cx.clusters.keys());
     wake_all(&queues.relist, cx.clusters.keys());
@@ -136,6 +139,11 @@ pub fn wake_node(cx: &Context, clusters: &BTreeSet<Key>, identity: &str) {
 }
 
 fn cluster_changed(cx: &Context, change: &Change<Cluster>) {
+    if change.after.is_none() {
+        let mut secrets = cx.named_secrets.keys();
+        secrets.retain(|secret| secret.namespace() == change.key.namespace());
+        wake_all(&cx.queues.secret, secrets);
+    }
     let shared = |cluster: &Cluster| (cluster.metadata.generation, cluster.is_paused(), cluster.stored_record());
     if change.alters(shared) {
         wake_cluster(cx, &change.key);
@@ -251,6 +259,9 @@ fn launch_changed(cx: &Context, change: &Change<Launch>) {
 
 /// A Secret that has been mended is used at once, even if the old value still half works.
 fn secret_changed(cx: &Context, change: &Change<NamedSecret>) {
+    if change.states().any(NamedSecret::is_deleting) {
+        cx.queues.secret.wake(&change.key);
+    }
     if change.before.is_none() || !change.alters(|secret| secret.digest.clone()) {
         return;
     }

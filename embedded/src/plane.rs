@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -21,9 +21,9 @@ use crate::{
 /// The name of the plane's context, cluster and user in a kubeconfig.
 pub const CONTEXT: &str = "drover";
 
-/// What deletion and RBAC rely on, and what lets simulated Nodes have pods and disruption budgets.
+/// What deletion, quotas and RBAC rely on, and what lets simulated Nodes have pods and disruption budgets.
 const CONTROLLERS: &str = "garbagecollector,namespace,serviceaccount,clusterrole-aggregation,tokencleaner,\
-                           deployment,replicaset,disruption,podgc";
+                           deployment,replicaset,disruption,podgc,resourcequota";
 
 /// Chosen once, so that kubeconfigs stay valid and etcd's data meets the version that wrote it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,11 +42,34 @@ pub struct Plane {
     pub settings: Settings,
 }
 
+pub fn directory_in(home: &Path) -> PathBuf {
+    home.join("plane")
+}
+
+/// Stops the plane's own processes. It reads no settings, so it works when those are damaged.
+pub async fn stop(directory: &Path) -> Result<()> {
+    for name in ["kube-controller-manager", "kube-apiserver", "etcd"] {
+        Daemon::new(name, directory).stop().await?;
+    }
+    Ok(())
+}
+
+/// What to say of one of the plane's own files that cannot be used.
+pub fn damaged(file: &Path) -> String {
+    format!("the embedded plane needs {}, so put it back from a copy of the home", file.display())
+}
+
 impl Plane {
     /// The plane under `home`, if one was ever made there.
     pub fn find(home: &Path) -> Result<Option<Self>> {
-        let directory = home.join("plane");
-        Ok(files::read_state(&directory.join("settings.json"))?.map(|settings| Self { directory, settings }))
+        let directory = directory_in(home);
+        if !directory.exists() {
+            return Ok(None);
+        }
+        let file = directory.join("settings.json");
+        let settings = files::read_state(&file).and_then(|read| read.context("it is missing"));
+        let settings = settings.with_context(|| damaged(&file))?;
+        Ok(Some(Self { directory, settings }))
     }
 
     pub async fn find_or_create(home: &Path, cache: &Cache, kubernetes_version: &str) -> Result<Self> {
@@ -59,7 +82,7 @@ impl Plane {
             etcd_peer_port: free_port()?,
             sim_port: free_port()?,
         };
-        let directory = home.join("plane");
+        let directory = directory_in(home);
         let create = async |into: &Path| {
             fs::set_permissions(into, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
             pki::generate(into)?;
@@ -124,12 +147,13 @@ impl Plane {
         let server = self.daemon("kube-apiserver");
         server.require_ports(&[*api_port])?;
         server.start(&kubernetes.join("kube-apiserver"), flags.split(' '))?;
-        let authority = reqwest::Certificate::from_pem(&fs::read(self.directory.join("ca.crt"))?)?;
-        let http = reqwest::Client::builder()
-            .no_proxy()
-            .tls_certs_only([authority])
-            .timeout(Duration::from_secs(5))
-            .build()?;
+        let authority = self.directory.join("ca.crt");
+        let http = || {
+            let trusted = reqwest::Certificate::from_pem(&fs::read(&authority)?)?;
+            let client = reqwest::Client::builder().no_proxy().tls_certs_only([trusted]);
+            anyhow::Ok(client.timeout(Duration::from_secs(5)).build()?)
+        };
+        let http = http().with_context(|| damaged(&authority))?;
         let ready = format!("{}/readyz", self.url());
         server.wait_until(async || http.get(&ready).send().await.is_ok_and(|answer| answer.status().is_success())).await
     }
@@ -141,13 +165,6 @@ impl Plane {
             "--kubeconfig=kubeconfig --secure-port=0 --leader-elect=false --kube-api-qps=200 --kube-api-burst=400 --controllers={CONTROLLERS}"
         );
         self.daemon("kube-controller-manager").start(&program, flags.split(' '))
-    }
-
-    pub async fn stop(&self) -> Result<()> {
-        for name in ["kube-controller-manager", "kube-apiserver", "etcd"] {
-            self.daemon(name).stop().await?;
-        }
-        Ok(())
     }
 
     /// Adds the plane to the user's kubeconfig as the current context. kubectl does it, since it knows which file to edit.

@@ -64,6 +64,24 @@ fn a_start_that_cannot_note_a_process_leaves_none_running() {
 }
 
 #[test]
+fn a_damaged_or_missing_file_is_named_and_stop_still_works() {
+    let home = Home::new();
+    home.drover("start --no-manager").ok();
+    let etcd = plane(&home).daemon("etcd").running().unwrap();
+    for file in ["kubeconfig", "ca.crt", "settings.json"] {
+        let path = home.path(&format!("home/plane/{file}"));
+        let whole = std::fs::read(&path).unwrap();
+        std::fs::write(&path, &whole[..100]).unwrap();
+        assert_says(&home.drover("start --no-manager").failed(1), &[&format!("plane/{file}, so put it back")]);
+        std::fs::write(&path, whole).unwrap();
+    }
+    std::fs::remove_file(home.path("home/plane/settings.json")).unwrap();
+    assert_says(&home.drover("start --no-manager").failed(1), &["settings.json", "it is missing"]);
+    home.drover("stop").ok();
+    assert!(!etcd.is_alive());
+}
+
+#[test]
 fn an_unwritable_stderr_changes_no_exit_status() {
     let home = Home::new();
     for (arguments, status) in [("stop", 0), ("describe cluster demo", 1)] {

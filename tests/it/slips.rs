@@ -96,6 +96,14 @@ fn a_restore_by_velero_or_kubectl_and_a_cluster_that_is_applied_again_keep_the_s
     world.add_cluster("default", "demo");
     assert_eq!(world.until("clusters/demo", "Ready")["status"]["id"], id);
     assert_same_vms(&world, &vms);
+
+    // Now only the Secret tells of the VMs, and it could be a copy.
+    lose(&mut world, &["machines", "machinesets", "machinedeployments", "clusters"]);
+    world.add_cluster("default", "demo");
+    let record = json!({"id": id, "initialized": true}).to_string();
+    assert_says(&world.until_stalled("clusters/demo"), &["Secret workload was used by an earlier Cluster", &record]);
+    world.kubectl(&format!("annotate cluster demo cluster.drover.dev/record={record}")).ok();
+    assert_eq!(world.until("clusters/demo", "Ready")["status"]["id"], id);
     world.home.drover("delete cluster demo --yes").ok();
     assert!(world.running().is_empty());
 }
@@ -113,6 +121,14 @@ fn a_copy_in_another_namespace_stalls_and_its_deletion_touches_no_node() {
     until("it is told for a copy", || world.until_stalled(&copy), |said| said.contains("ForeignVM"));
     world.kubectl("delete --namespace other machines,clusters --all").ok();
     assert_eq!((world.list("nodes"), world.running().len()), (nodes, 1));
+
+    // The copy of a Secret brings the finalizer of a Cluster that is not there.
+    let metadata = merged(metadata, json!({"name": "copy", "annotations": null}));
+    world.apply(&[merged(world.get("secrets/workload"), json!({"metadata": metadata}))]);
+    world.kubectl("delete --namespace other secret copy --timeout 2m").ok();
+    world.kubectl("delete secret workload --wait=false").ok();
+    world.until_quiet();
+    assert!(world.get("secrets/workload").is_object());
 }
 
 #[test]
@@ -147,6 +163,12 @@ fn a_changed_kubeconfig_is_used_at_once_unless_it_leads_to_another_cluster() {
     put(&world.kubeconfig);
     until_eq("it is replaced", || (world.vms().len(), world.running().len()), (3, 2));
     world.until(POOL, "Ready");
+
+    let mut refused = kube::config::Kubeconfig::read_from(&world.kubeconfig).unwrap();
+    refused.auth_infos[0].auth_info = serde_json::from_value(json!({"token": "expired"})).unwrap();
+    drover_embedded::files::write_json(&world.home.path("refused"), &refused).unwrap();
+    put(&world.home.path("refused"));
+    assert_says(&world.until_stalled("clusters/demo"), &["Secret default/workload", "does not accept"]);
 
     // This one can watch Nodes, so the link stays up, but it cannot cordon them.
     world.kubectl("create clusterrole watcher --verb get,list,watch --resource nodes,namespaces,configmaps").ok();

@@ -1,6 +1,6 @@
 //! Gives a Cluster that has no record its id: the one that its VMs are tagged with, or else a new one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use drover_api::{Cluster, ClusterRecord, MachineRecord, keys, names, newer_format};
 use kube::{ResourceExt, core::ObjectMeta};
@@ -20,8 +20,10 @@ struct Traces {
     has_joined: bool,
     /// The id on its Secret of CAs, which exists once its control plane has answered.
     of_authorities: Option<String>,
-    /// The ids on its Machines, on its launches, and on the Secrets that it names. Other clusters' are among them.
+    /// The ids on its Machines and on its launches. Other clusters' are among them.
     others: BTreeSet<String>,
+    /// The ids on the Secrets that it names, each with a Secret that has it.
+    marks: BTreeMap<String, String>,
 }
 
 pub async fn find_record(cx: &Context, cluster: &Cluster) -> Result<ClusterRecord> {
@@ -50,12 +52,9 @@ async fn look_for_traces(cx: &Context, cluster: &Cluster) -> Result<Traces> {
     if cluster.spec.existing.is_none() {
         traces.of_authorities = secret(&names::ca_secret(&cluster.name_any())).await?.as_ref().and_then(id_on);
     }
-    // A named Secret may be a copy from another management cluster, so its marks count only beside VMs.
-    if traces.has_vms {
-        for name in [cluster.kubeconfig_secret().as_str()].into_iter().chain(cluster.credentials_secret()) {
-            let named = secret(name).await?.unwrap_or_default();
-            traces.others.extend(keys::users(&named).map(String::from));
-        }
+    for name in [cluster.kubeconfig_secret().as_str()].into_iter().chain(cluster.credentials_secret()) {
+        let named = secret(name).await?.unwrap_or_default();
+        traces.marks.extend(keys::users(&named).map(|id| (id.to_owned(), name.to_owned())));
     }
     Ok(traces)
 }
@@ -65,14 +64,33 @@ fn choose(cluster: &Cluster, traces: Traces) -> Result<ClusterRecord> {
     let of_authorities = traces.of_authorities.filter(|id| cluster.owns_id(id));
     // Once a control plane has answered, `kubeadm init` must never run for it again.
     let initialized = of_authorities.is_some() || traces.has_joined || cluster.spec.existing.is_some();
-    let ids: BTreeSet<_> = of_authorities.into_iter().chain(traces.others).filter(|id| cluster.owns_id(id)).collect();
+    // A named Secret may be a copy from another management cluster, so its marks count only beside VMs.
+    let marks = traces.marks.keys().filter(|_| traces.has_vms).cloned();
+    let ids = of_authorities.into_iter().chain(traces.others).chain(marks);
+    let ids: BTreeSet<_> = ids.filter(|id| cluster.owns_id(id)).collect();
     match ids.first() {
-        None if !traces.has_vms => Ok(new),
+        None if !traces.has_vms => match traces.marks.iter().find(|(id, _)| cluster.owns_id(id)) {
+            None => Ok(new),
+            Some((id, secret)) => Err(Error::Invalid(format!(
+                "Secret {secret} was used by an earlier Cluster of this name, whose VMs may still run. To take them \
+                 over, set this Cluster's annotation {} to {}. If another management cluster has them, remove the \
+                 finalizer {} from the Secret",
+                keys::RECORD,
+                record_with(id),
+                keys::used_by(id)
+            ))),
+        },
         Some(id) if ids.len() == 1 => Ok(ClusterRecord { id: id.clone(), provisioned: true, initialized, ..new }),
         _ => Err(Error::Invalid(format!(
             "its Machines have VMs, but it has lost the id that those are tagged with; restore it from a backup, or \
-             set its annotation {} to {{\"id\":\"THE-TAG\",\"initialized\":true}}",
-            keys::RECORD
+             set its annotation {} to {}",
+            keys::RECORD,
+            record_with("THE-TAG")
         ))),
     }
+}
+
+/// The least that a person must write to give a Cluster an id.
+fn record_with(id: &str) -> serde_json::Value {
+    serde_json::json!({"id": id, "initialized": true})
 }

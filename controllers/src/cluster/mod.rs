@@ -13,7 +13,7 @@ use std::sync::Arc;
 use drover_api::{Cluster, SignedDuration, State, Timestamp};
 use execute::Executor;
 use plan::{Observed, Step};
-pub use secrets::{NamedSecret, Secrets};
+pub use secrets::{NamedSecret, Secrets, release_unused};
 
 use crate::{
     bootstrap::claim,

@@ -1,6 +1,6 @@
 //! The Secrets of a cluster: those that drover makes for it, and those that it borrows.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use drover_api::{Cluster, Timestamp, keys, list, names, patch_as};
 use drover_provider::SecretData;
@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::{
     bootstrap::claim,
     context::Context,
-    runtime::{Error, Key, Result, Stored, api, api_opt, finalizers},
+    runtime::{Error, Key, Next, Result, Stored, api, api_opt, finalizers},
 };
 
 pub struct Secrets<'a> {
@@ -153,6 +153,27 @@ impl<'a> Secrets<'a> {
     }
 }
 
+/// Lets go of a deleted Secret whose marks name no Cluster beside it, as those on a copy from another namespace do.
+pub async fn release_unused(cx: Arc<Context>, key: Key) -> Result<Next> {
+    let Some(secret) = cx.named_secrets.get(&key).filter(|secret| secret.is_deleting()) else {
+        return Ok(Next::default());
+    };
+    let neighbours = cx.clusters.keys().into_iter().filter(|cluster| cluster.namespace() == key.namespace());
+    let neighbours = Vec::from_iter(neighbours.map(|cluster| cx.clusters.get(&cluster)));
+    // A Cluster that cannot be read, or has no id yet, may be the one.
+    let may_have = |cluster: &Option<Arc<Cluster>>, id: &str| {
+        cluster
+            .as_ref()
+            .is_none_or(|cluster| cluster.known_record().map_or(cluster.owns_id(id), |known| known.id == id))
+    };
+    let meta = &secret.metadata;
+    let Some(unused) = keys::users(meta).find(|id| !neighbours.iter().any(|cluster| may_have(cluster, id))) else {
+        return Ok(Next::default());
+    };
+    let patch = json!({"metadata": {"finalizers": finalizers(meta, &keys::used_by(unused), false)}});
+    cx.named_secrets.patch(meta, patch).await.map(|()| Next::default())
+}
+
 fn is_marked(secret: &ObjectMeta, mark: &str) -> bool {
     keys::has_finalizer(secret, mark) && [mark, keys::IN_USE_LABEL].iter().all(|key| keys::label(secret, key).is_some())
 }
@@ -166,11 +187,17 @@ pub struct NamedSecret {
     pub digest: String,
 }
 
+impl NamedSecret {
+    pub fn is_deleting(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+}
+
 impl From<Secret> for NamedSecret {
     fn from(secret: Secret) -> Self {
         let digest = names::digest(&[&drover_api::to_json(&secret.data).to_string()], 32);
-        let ObjectMeta { name, namespace, uid, resource_version, .. } = secret.metadata;
-        Self { metadata: ObjectMeta { name, namespace, uid, resource_version, ..ObjectMeta::default() }, digest }
+        let metadata = ObjectMeta { labels: None, annotations: None, managed_fields: None, ..secret.metadata };
+        Self { metadata, digest }
     }
 }
 

@@ -206,7 +206,7 @@ fn of_another_cluster(seen: &Observed) -> Option<Plan> {
     let home = seen.node.present().and_then(|node| keys::annotation(&node.metadata, keys::NODE_NAMESPACE));
     let why = match other_id {
         Some(id) if seen.has_earlier_id => format!(
-            "its VM is tagged with the id {id}, which Cluster {} has lost; put that id in the Cluster's annotation {}",
+            "its VM is tagged with the id {id}, which Cluster {} has lost; make that the \"id\" in the JSON of the Cluster's annotation {}",
             machine.spec.cluster_name,
             keys::RECORD
         ),

@@ -12,7 +12,10 @@ use super::{
     status,
     writes::{WRITES_A_ROUND, Write},
 };
-use crate::runtime::{Key, Next, Pace, Result, keep_earliest, since};
+use crate::{
+    failures,
+    runtime::{Key, Next, Pace, Result, keep_earliest, since},
+};
 
 const REPLACEMENTS: Pace = Pace::millis(5_000, 600_000);
 /// A pool that has replaced nothing for this long starts its backoff afresh.
@@ -83,8 +86,9 @@ impl<P: PoolKind> Pool<'_, P> {
         if self.machines.is_empty() || orphaning {
             for set in self.sets.iter().filter(|set| !orphaning && set.meta().deletion_timestamp.is_none()) {
                 self.cx.sets.delete(set.meta()).await?;
+                failures::name_finalizers(&self.cx.sets, &Key::of(set.meta())).await?;
             }
-            return P::store(self.cx).release(meta).await.map(|()| Next::default());
+            return failures::release(P::store(self.cx), meta).await.map(|()| Next::default());
         }
         // The garbage collector may have orphaned a set, and lifted its own finalizer, before our watch of the sets has told.
         for set in self.sets.iter().filter(|set| self.size(set).0 > 0) {

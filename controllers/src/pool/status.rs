@@ -1,6 +1,6 @@
 //! What a pool reports.
 
-use drover_api::{Activity, Machine, PoolSpec, PoolStatus, Timestamp, Verdict};
+use drover_api::{Activity, Machine, PoolSpec, PoolStatus, Timestamp, Verdict, keys};
 use kube::core::ObjectMeta;
 
 use super::member::{Health, Member, Updating};
@@ -65,7 +65,14 @@ pub fn verdict(wanted: u32, roster: &Roster, rolls: bool) -> Verdict {
     let is_rolling = rolls && roster.iter().any(|(_, member)| member.needs.is_some() || member.is_busy());
     let updated = if is_rolling { format!(", and {} up to date", counts.up_to_date_replicas) } else { String::new() };
     let tally = format!("{} of {wanted} Machines are available{updated}", counts.available_replicas);
-    match blocker {
+    let is_in_the_way = |member: &Member| counts.replicas > wanted || (rolls && member.needs.is_some());
+    let paused = || {
+        let (entry, _) = roster.iter().find(|(_, member)| member.untouchable && is_in_the_way(member))?;
+        let name = entry_meta(entry).name.as_deref().unwrap_or_default();
+        let why = format!("Machine {name} is paused; remove its annotation {} to let it go", keys::PAUSED);
+        Some(Verdict::working("MachinePaused", why))
+    };
+    match blocker.or_else(paused) {
         Some(blocker) if blocker.activity == Activity::Stalled => blocker,
         Some(blocker) => Verdict::working(
             if is_rolling { "RollingOut".into() } else { blocker.reason },

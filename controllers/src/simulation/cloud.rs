@@ -51,6 +51,7 @@ pub enum BadBoot {
     Stops,
 }
 
+#[derive(Clone)]
 pub struct Host {
     pub vm: Vm,
     pub launch: Arc<Frozen>,

@@ -103,6 +103,11 @@ impl World {
             [.., "member", "remove", word] => {
                 let index = self.etcd.members.iter().position(|member| member.id == id(word))?;
                 let member = self.etcd.members.remove(index);
+                // etcd's own last check. Any other removal that costs the quorum is the manager's fault.
+                if self.is_removal_overtaken() {
+                    self.etcd.members.insert(index, member);
+                    return Some((false, String::new(), "Error: etcdserver: unhealthy cluster".into()));
+                }
                 self.wrote(format_args!("remove {member:?}"));
                 self.judge_removal(&member);
                 self.change(&member.host, |_| {});

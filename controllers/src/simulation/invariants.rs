@@ -59,9 +59,11 @@ fn is_being_updated(machine: &Machine) -> bool {
     let (Some(record), granted) = (machine.record(), |key| keys::annotation(&machine.metadata, key)) else {
         return false;
     };
+    // A later request makes a grant void.
+    let pending = machine.spec.repair.map(|asked| asked.requests).filter(|request| *request > record.repairs);
     record.updating().is_some()
         || granted(keys::UPDATE_GRANTED).is_some_and(|to| to != record.applied.checksum() && record.update.is_none())
-        || granted(keys::REBOOT_GRANTED).is_some_and(|request| request.parse::<u32>().unwrap() > record.repairs)
+        || granted(keys::REBOOT_GRANTED).is_some_and(|request| request.parse().ok() == pending)
 }
 
 impl World {
@@ -252,11 +254,17 @@ impl World {
         );
     }
 
+    /// Whether another member has failed so recently that the manager cannot have known when it asked for a removal.
+    pub fn is_removal_overtaken(&self) -> bool {
+        let has_just_failed = self.intent.losses.iter().any(|time| now() < *time + SignedDuration::from_mins(1));
+        has_just_failed && !self.has_quorum_without("")
+    }
+
     pub fn judge_removal(&self, member: &etcd::Member) {
         assert!(self.has_quorum_without(""), "quorum is kept: it is lost with {member:?}");
         let stays = self.machine_of(&member.host).is_some_and(|machine| !machine.is_deleting());
         assert!(!stays || !member.has_started, "only intent disrupts: {member:?} is removed while its Machine stays");
-        if self.cloud.hosts[&member.host].answers_since.is_some() {
+        if self.gets_traffic(&member.host) || (member.votes && self.cloud.hosts[&member.host].answers_since.is_some()) {
             self.judge_endpoint(&member.host);
         }
     }

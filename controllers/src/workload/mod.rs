@@ -76,6 +76,10 @@ pub struct Outage {
 
 impl From<Error> for Outage {
     fn from(error: Error) -> Self {
+        if error.code() == Some(401) {
+            let cause = "has credentials that the cluster does not accept; put valid ones there".into();
+            return Self { cause, needs_person: true };
+        }
         Self { cause: error.to_string(), needs_person: matches!(error, Error::Invalid(_)) }
     }
 }

@@ -56,7 +56,7 @@ fn an_old_vm_is_a_stray_only_once_a_live_read_shows_no_machine() {
     let mut world = World::settled(1, 1, json!({}));
     let model = &world.cloud.hosts["vm-001"];
     let vm = Vm { provider_id: "sim://old".into(), launched_at: Timestamp::UNIX_EPOCH, ..model.vm.clone() };
-    let host = Host { vm, launch: model.launch.clone(), member: model.member.clone(), ..*model };
+    let host = Host { vm, ..model.clone() };
     world.cloud.hosts.insert("old".into(), host);
     world.management.lag = (86_400.0, 86_400.0);
     world.create(

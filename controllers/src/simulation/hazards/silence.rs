@@ -1,6 +1,6 @@
 //! Things that keep drover from its work, each of which must show on an object.
 
-use drover_api::{Activity, Phase};
+use drover_api::{Activity, Phase, keys};
 use http::Method;
 use serde_json::json;
 
@@ -12,7 +12,7 @@ use crate::simulation::{
     minutes,
     network::Side,
     outside::seconds,
-    user::{DEPLOYMENTS, image, template, verdict},
+    user::{DEPLOYMENTS, VERSION, image, template, verdict},
 };
 
 #[test]
@@ -99,5 +99,38 @@ fn undoing_a_failed_rollout_never_shows_its_old_error_under_the_new_generation()
                 .is_some_and(|said| said.activity == Activity::Stalled)
         };
         assert_eq!(world.values(is_stalled), [false]);
+    }
+}
+
+#[test]
+fn what_another_finalizer_holds_names_it_and_counts_no_machines() {
+    let mut world = World::settled(1, 2, json!({}));
+    world.create("Machine", "lone", json!({"clusterName": "demo", "version": VERSION}));
+    world.settle();
+    let set = world.sets("workers").remove(0);
+    let held = [("machines", "lone"), (DEPLOYMENTS, "workers"), ("machinesets", &set)];
+    for (plural, name) in held {
+        let mut finalizers = world.management.get(plural, name).unwrap()["metadata"]["finalizers"].clone();
+        finalizers = json!([finalizers.as_array().cloned().unwrap_or_default(), vec![json!("example.com/x")]].concat());
+        world.management.patch(plural, name, &json!({"metadata": {"finalizers": finalizers}})).unwrap();
+    }
+    world.delete("machines", "lone");
+    world.delete(DEPLOYMENTS, "workers");
+    world.run_for(minutes(5));
+    for (plural, name) in held {
+        assert_says(&world.says(plural, name), "it goes once the finalizer example.com/x is removed");
+        assert!(world.management.get(plural, name).unwrap()["status"]["readyReplicas"].is_null());
+    }
+}
+
+#[test]
+fn a_paused_machine_that_holds_its_pool_back_is_named() {
+    for edit in [json!({"replicas": 0}), template(image("new"))] {
+        let mut world = World::settled(1, 2, json!({}));
+        let paused = world.owner_of("vm-001");
+        world.annotate("machines", &paused, json!({keys::PAUSED: "true"}));
+        world.edit(DEPLOYMENTS, "workers", edit);
+        world.run_for(minutes(5));
+        assert_says(&world.says(DEPLOYMENTS, "workers"), &format!("Machine {paused} is paused"));
     }
 }
