@@ -15,6 +15,7 @@ use serde_json::json;
 use crate::{
     bootstrap::claim,
     context::Context,
+    launch,
     runtime::{Error, Key, Next, Result, Stored, api, api_opt, finalizers},
 };
 
@@ -62,6 +63,12 @@ impl<'a> Secrets<'a> {
     }
 
     pub async fn delete_own(&self) -> Result<()> {
+        // The write of a launch may have landed long after it was given up, and the watch may not have told yet.
+        let own = ListParams::default().labels(&format!("{}={}", keys::CLUSTER_ID_LABEL, self.id));
+        let own = api(self.api.list_metadata(&own)).await?.into_iter().map(|secret| secret.metadata);
+        for launch in own.filter(|secret| keys::label(secret, keys::LAUNCH_LABEL).is_some()) {
+            launch::delete(self.cx, &launch).await?;
+        }
         for name in self.own_names() {
             if let Some(secret) = api_opt(self.api.get(&name)).await?.filter(|secret| self.is_ours(secret)) {
                 let same =

@@ -313,13 +313,6 @@ impl Launcher<'_> {
         let must_revoke = launch.outcome.is_some() && self.view.initialized && !self.view.deleting;
         revoke.await.or_else(|error| if must_revoke { Err(error) } else { Ok(()) })?;
 
-        let key = Key::of(&launch.metadata);
-        if launch.metadata.deletion_timestamp.is_none() {
-            self.cx.launches.delete(&launch.metadata).await?;
-        }
-        match self.cx.launches.get(&key) {
-            Some(deleting) => self.cx.launches.release(&deleting.metadata).await,
-            None => Ok(()),
-        }
+        super::delete(self.cx, &launch.metadata).await
     }
 }

@@ -15,6 +15,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use drover_api::{Cluster, Machine, State, keys, names};
 use futures::{StreamExt, stream};
+use kube::core::ObjectMeta;
 pub use offers::{Offers, newer_image, offer, refresh_offers};
 use plan::{Action, Candidate, Fate, Observed};
 pub use plan::{Memory, shape};
@@ -37,6 +38,17 @@ fn naming(cx: &Context, machine: &Machine) -> Vec<Arc<Launch>> {
 /// The Machine's place in a stored launch.
 pub fn of_machine(cx: &Context, machine: &Machine) -> Option<Slot> {
     naming(cx, machine).iter().max_by_key(|launch| launch.outcome.is_some())?.slot(&machine.incarnation())
+}
+
+/// Deletes a launch's Secret, and takes drover's finalizer off it.
+pub async fn delete(cx: &Context, launch: &ObjectMeta) -> Result<()> {
+    if launch.deletion_timestamp.is_none() {
+        cx.launches.delete(launch).await?;
+    }
+    match cx.launches.get(&Key::of(launch)) {
+        Some(deleting) => cx.launches.release(&deleting.metadata).await,
+        None => Ok(()),
+    }
 }
 
 pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
