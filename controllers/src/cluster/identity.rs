@@ -62,6 +62,11 @@ async fn look_for_traces(cx: &Context, cluster: &Cluster) -> Result<Traces> {
 fn choose(cluster: &Cluster, traces: Traces) -> Result<ClusterRecord> {
     let new = cluster.record();
     let of_authorities = traces.of_authorities.filter(|id| cluster.owns_id(id));
+    if let Some(known) = cluster.known_record() {
+        let provisioned = known.provisioned || traces.has_vms;
+        let initialized = of_authorities.as_ref() == Some(&known.id) || traces.has_joined;
+        return Ok(ClusterRecord { provisioned, initialized, ..known });
+    }
     // Once a control plane has answered, `kubeadm init` must never run for it again.
     let initialized = of_authorities.is_some() || traces.has_joined || cluster.spec.existing.is_some();
     // A named Secret may be a copy from another management cluster, so its marks count only beside VMs.

@@ -66,7 +66,9 @@ pub fn plan(seen: &Observed) -> Step {
             reach => Step::Report(Verdict::working("Paused", why).with_ready(reach == &Some(Ok(())))),
         };
     }
-    if cluster.known_record().is_none() && (held || cluster.metadata.deletion_timestamp.is_none()) {
+    // Status may have lagged behind a record that is lost, so it cannot prove that `kubeadm init` has never run.
+    let is_known = cluster.stored_record().is_some() || cluster.known_record().is_some_and(|known| known.initialized);
+    if !is_known && (held || cluster.metadata.deletion_timestamp.is_none()) {
         return Step::Identify;
     }
     if view.is_deleted_but_protected {

@@ -161,6 +161,15 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         Some(workload) => Etcd::survey(&workload.client, &askable(workload, &machines)).await,
         None => Err(crate::runtime::Error::silent_cluster()),
     };
+    // A member that was launched while etcd was being asked has no seat yet, and would pass for a stray.
+    let was_launched = |name: &str| {
+        seats.iter().any(|seat| seat.machine == name && (seat.member.is_some() || seat.joining_since.is_some()))
+    };
+    let is_launched = |machine: &Machine| machine.record().is_some() || launch::of_machine(&cx, machine).is_some();
+    let newest = cx.machines.all_in(&group::control_plane(&key));
+    if newest.iter().any(|machine| is_launched(machine) && !was_launched(&machine.name_any())) {
+        return Ok(Next::now());
+    }
     let removed = site.etcd.lock().removed.clone();
     let (mut clearance, action) = match &surveyed {
         Ok(etcd) => {

@@ -191,7 +191,9 @@ impl Goal<'_> {
             if member.is_trial && is_stillborn && keys::annotation(meta, keys::RETRY) != self.retry {
                 (member.needs, member.is_trial, member.health) = (Some(Method::Recreate), false, Health::Joining);
             }
-            if matches!(member.update, Updating::Draining | Updating::Applying)
+            // A reboot that began while the Node was down needed no grant, and the Node may seem Ready in the middle of it.
+            let is_rebooting = repair.is_some() && machine.record().is_some_and(|record| record.updating().is_some());
+            if (is_rebooting || matches!(member.update, Updating::Draining | Updating::Applying))
                 && matches!(member.health, Health::Available | Health::Ready)
             {
                 (member.health, member.ready_since) = (Health::Unready, None);

@@ -35,8 +35,9 @@ impl<P: PoolKind> Pool<'_, P> {
             return self.missing_machine(&workload).map(|name| format!("Machine {name} is missing, but its Node runs"));
         }
         // A new pool has nothing of drover's on it yet.
-        let was_managed =
-            keys::has_finalizer(meta, keys::FINALIZER) || keys::annotation(meta, keys::REVISION).is_some();
+        let was_managed = keys::has_finalizer(meta, keys::FINALIZER)
+            || keys::annotation(meta, keys::REVISION).is_some()
+            || keys::label(meta, keys::DEPLOYMENT_LABEL).is_some();
         let may_have_nodes = self.cluster.as_ref().is_none_or(|cluster| cluster.record().initialized);
         (may_have_nodes && was_managed).then(|| "the cluster's Nodes cannot be seen yet".into())
     }

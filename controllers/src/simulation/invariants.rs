@@ -10,6 +10,7 @@ use drover_api::{
 };
 use drover_provider::{LaunchRequest, VmState};
 use http::Method;
+use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -52,7 +53,11 @@ impl Asked {
 
 fn pool_of(machine: &Machine) -> Option<(&'static str, &str)> {
     let labelled = |plural, key| Some((plural, keys::label(&machine.metadata, key)?));
-    labelled(DEPLOYMENTS, keys::DEPLOYMENT_LABEL).or_else(|| labelled("machinesets", keys::SET_LABEL))
+    // A careless user may have stripped the label.
+    let by_name = || ["cp", "workers"].into_iter().find(|pool| machine.name_any().starts_with(&format!("{pool}-")));
+    labelled(DEPLOYMENTS, keys::DEPLOYMENT_LABEL)
+        .or_else(|| Some((DEPLOYMENTS, by_name()?)))
+        .or_else(|| labelled("machinesets", keys::SET_LABEL))
 }
 
 fn is_being_updated(machine: &Machine) -> bool {
@@ -170,7 +175,9 @@ impl World {
             [keys::UPDATE_GRANTED, keys::REBOOT_GRANTED]
                 .map(|key| keys::annotation(&machine.metadata, key).map(String::from))
         };
-        let is_taken = machine.is_deleting() || grants(&machine) != grants(&before);
+        // Whoever marks a Machine for a scale-down has chosen it.
+        let is_chosen = machine.is_deleting() && keys::is_marked(&before.metadata, keys::DELETE_MACHINE);
+        let is_taken = !is_chosen && (machine.is_deleting() || grants(&machine) != grants(&before));
         if asked.is_empty() || !is_taken || !self.serves(&before) || self.is_unproven(&before) || self.serves(&machine)
         {
             return;

@@ -86,7 +86,9 @@ impl World {
 
     fn stir(&mut self, step: usize) {
         let (owner, pool) = (pick(&["cp", "workers", "workers", "set", "lone"]), pick(&["cp", "workers", "workers"]));
-        let machines = Vec::from_iter(self.management.all("machines").map(|machine| name(machine).to_owned()));
+        // Deleting one whose finalizer has just been stripped would lose it, and leave its VM a stray.
+        let held = self.management.all("machines").filter(|machine| machine["metadata"]["finalizers"][0].is_string());
+        let machines = Vec::from_iter(held.map(|machine| name(machine).to_owned()));
         let hosts = Vec::from_iter(self.cloud.running().map(|(name, _)| name.clone()));
         let mut workers = [self.hosts("workers"), self.hosts("set")].concat();
         workers.retain(|host| self.cloud.hosts[host].is_up());
