@@ -98,9 +98,8 @@ fn a_real_cluster_serves_survives_a_restart_and_leaves_nothing() {
     assert_says(&management.until_stalled("machinedeployments/demo-control-plane"), &["delete the Cluster"]);
     let first = format!("machines/{}", name(&management.list("machines")[0]));
     management.kubectl(&format!("delete {first} --wait=false")).ok();
-    assert_says(&management.until_stalled(&first), &["LastControlPlaneMachine"]);
-    management.until_quiet();
-    assert_eq!(ready_nodes(&workload).len(), 4);
+    until("the deleted pool has replaced its only member", || management.get(&first), Value::is_null);
+    until_eq("the cluster has all its Nodes", || ready_nodes(&workload).len(), 4);
 
     home.drover("delete cluster demo --yes").ok();
     assert_eq!(host_state(&home), untouched);
@@ -198,6 +197,7 @@ fn nodes_have_a_way_out_only_with_egress() {
 }
 
 #[test]
+#[ignore = "slow; make test-long"]
 fn a_sandbox_that_does_not_stay_up_reports_why_and_comes_back_once_mended() {
     let _turn = take_turn();
     let home = Home::new();

@@ -21,6 +21,7 @@ pub fn keep_killing(world: &mut World, least: usize, done: impl Fn(&World) -> bo
 }
 
 #[test]
+#[ignore = "slow; make test-long"]
 fn two_hundred_machines_make_two_hundred_vms_whatever_fails() {
     let mut world = World::new();
     world.faults(json!({"loseReplies": 0.4, "throttle": 0.2, "invisibleFor": "5s"}));

@@ -26,6 +26,7 @@ fn names(kube: &Kube) -> BTreeSet<String> {
 }
 
 #[test]
+#[ignore = "slow; make test-long"]
 fn a_move_that_is_cut_short_at_each_write_launches_and_ends_no_vm() {
     let (source, target) = two_worlds();
     let (vms, objects) = (source.vms(), names(&source));
