@@ -54,7 +54,8 @@ impl Management {
 
     pub async fn of_plane(plane: &Plane, target: &Target) -> Result<Self> {
         let open = async {
-            let file = Kubeconfig::read_from(plane.kubeconfig())?;
+            // The parser's own message could quote the administrator's key.
+            let file = Kubeconfig::read_from(plane.kubeconfig()).ok().context("it is missing or damaged")?;
             Self::new(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?, target)
         };
         open.await.with_context(|| drover_embedded::plane::damaged(&plane.kubeconfig()))

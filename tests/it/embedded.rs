@@ -75,6 +75,8 @@ fn a_damaged_or_missing_file_is_named_and_stop_still_works() {
         assert_says(&home.drover("start --no-manager").failed(1), &[&format!("plane/{file}, so put it back")]);
         std::fs::write(&path, whole).unwrap();
     }
+    home.write("home/plane/kubeconfig", r#"{"users": "a-private-key"}"#);
+    assert!(!home.drover("start --no-manager").failed(1).contains("a-private-key"));
     std::fs::remove_file(home.path("home/plane/settings.json")).unwrap();
     assert_says(&home.drover("start --no-manager").failed(1), &["settings.json", "it is missing"]);
     home.drover("stop").ok();
