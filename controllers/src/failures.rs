@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use drover_api::{Activity, SignedDuration, Timestamp, Truth, Verdict, keys};
+use drover_api::{Activity, SignedDuration, Timestamp, Truth, Verdict};
 use kube::core::{ObjectMeta, error_boundary::InvalidObject};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -186,29 +186,6 @@ async fn show_unreadable<K: Reported>(failures: &Failures, store: &Store<K>, obj
     set_conditions(store, meta, verdict.conditions(&[], meta.generation, runtime::now())).await?;
     failures.unreadable.lock().insert(subject, meta.generation);
     Ok(())
-}
-
-/// Takes drover's finalizer off an object that it has finished with.
-pub async fn release<K: Reported>(store: &Store<K>, meta: &ObjectMeta) -> Result<()> {
-    store.release(meta).await?;
-    name_finalizers(store, &Key::of(meta)).await
-}
-
-/// Leaves a last status on a deleted object that others still hold, since no controller will look at it again.
-pub async fn name_finalizers<K: Reported>(store: &Store<K>, key: &Key) -> Result<()> {
-    let Some(object) = store.get(key).filter(|object| object.meta().deletion_timestamp.is_some()) else {
-        return Ok(());
-    };
-    let meta = object.meta();
-    // The garbage collector takes its own off at once.
-    let is_foreign = |name: &&str| ![keys::FINALIZER, "orphan", "foregroundDeletion"].contains(name);
-    let foreign = Vec::from_iter(meta.finalizers.iter().flatten().map(String::as_str).filter(is_foreign));
-    if foreign.is_empty() {
-        return Ok(());
-    }
-    let why = format!("drover has finished with it; it goes once the finalizer {} is removed", foreign.join(", "));
-    let conditions = Verdict::working("WaitingForFinalizer", why).conditions(&[], meta.generation, runtime::now());
-    store.set_status(meta, &json!({"conditions": conditions, "observedGeneration": meta.generation})).await
 }
 
 async fn set_conditions<K: Reported>(

@@ -22,6 +22,7 @@ mod cluster;
 mod context;
 mod control_plane;
 mod failures;
+mod finalizers;
 mod group;
 mod launch;
 mod lease;

@@ -235,7 +235,7 @@ impl Executor<'_> {
         let secrets = Secrets::of(self.cx, self.cluster);
         secrets.delete_own().await?;
         secrets.hold_borrowed(false).await?;
-        crate::failures::release(&self.cx.clusters, &self.cluster.metadata).await?;
+        crate::finalizers::release(&self.cx.clusters, &self.cluster.metadata).await?;
         tracing::info!("the cluster is gone");
         Ok(())
     }

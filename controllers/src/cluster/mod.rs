@@ -4,6 +4,7 @@ mod addons;
 mod execute;
 mod identity;
 mod members;
+mod named_secret;
 mod plan;
 mod preflight;
 mod secrets;
@@ -12,8 +13,9 @@ use std::sync::Arc;
 
 use drover_api::{Cluster, SignedDuration, State, Timestamp};
 use execute::Executor;
+pub use named_secret::{NamedSecret, release_unused};
 use plan::{Observed, Step};
-pub use secrets::{NamedSecret, Secrets, release_unused};
+pub use secrets::Secrets;
 
 use crate::{
     bootstrap::claim,

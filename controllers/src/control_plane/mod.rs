@@ -75,6 +75,12 @@ fn seat(cx: &Context, site: &Site, machine: &Machine) -> Seat {
     }
 }
 
+/// The Machines that have a VM, or may have one.
+fn launched(seats: &[Seat]) -> BTreeSet<&str> {
+    let launched = seats.iter().filter(|seat| seat.member.is_some() || seat.joining_since.is_some());
+    launched.map(|seat| seat.machine.as_str()).collect()
+}
+
 /// Notes on each seat whether the load balancers send it traffic. They are asked only when a member wants to stop.
 async fn ask_load_balancers(
     cx: &Context,
@@ -162,12 +168,9 @@ pub async fn reconcile(cx: Arc<Context>, key: Key) -> Result<Next> {
         None => Err(crate::runtime::Error::silent_cluster()),
     };
     // A member that was launched while etcd was being asked has no seat yet, and would pass for a stray.
-    let was_launched = |name: &str| {
-        seats.iter().any(|seat| seat.machine == name && (seat.member.is_some() || seat.joining_since.is_some()))
-    };
-    let is_launched = |machine: &Machine| machine.record().is_some() || launch::of_machine(&cx, machine).is_some();
     let newest = cx.machines.all_in(&group::control_plane(&key));
-    if newest.iter().any(|machine| is_launched(machine) && !was_launched(&machine.name_any())) {
+    let newest = Vec::from_iter(newest.iter().map(|machine| seat(&cx, &site, machine)));
+    if !launched(&newest).is_subset(&launched(&seats)) {
         return Ok(Next::now());
     }
     let removed = site.etcd.lock().removed.clone();

@@ -220,7 +220,7 @@ async fn act(
             return if is_drained { Ok(()) } else { evict::delete_pods(&workload()?.client, &node).await };
         }
         Action::Release => {
-            crate::failures::release(&cx.machines, meta).await?;
+            crate::finalizers::release(&cx.machines, meta).await?;
             cluster().map(|(_, site)| site.looks.lock().remove(&uid)).ok();
             tracing::info!(vm = machine.vm_id(), "the Machine is gone");
             return Ok(());

@@ -6,7 +6,7 @@ use drover_api::{
 };
 
 use super::{
-    plan::{Action, NodeView, Observed, Plan},
+    plan::{Action, NodeView, Observed, Plan, unreachable},
     retire,
     update::routine,
 };
@@ -70,6 +70,11 @@ pub fn reboot(seen: &Observed, record: &MachineRecord, update: &Update) -> Plan 
         _ if has_booted && seen.now >= due => done(),
         // After a restart, a boot id that has changed is all that tells that the call was made.
         _ if has_booted => Plan::from(rebooting()).again_at(Some(due)),
+        // It may have been rebooted before a restart, and be serving again.
+        _ if matches!(seen.node, NodeView::NotKnownYet) => Plan::default(),
+        _ if matches!(seen.node, NodeView::Unreachable) && !is_api_down(seen) => {
+            retire::report(Kind::Repair, Step::Reboot, unreachable(seen.machine)).into()
+        }
         _ => {
             let error = outcome.and_then(|outcome| outcome.as_ref().err());
             Plan { order: Some(order), ..rebooting().failing(error).into() }

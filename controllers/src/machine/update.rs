@@ -163,10 +163,9 @@ pub fn advance(seen: &Observed, record: &MachineRecord, update: &Update, cluster
         Purpose::Repair { request, .. } => seen.machine.spec.repair.is_none_or(|asked| asked.requests != *request),
     };
     let is_reboot = kind == Kind::Repair && update.method == Method::InPlace;
-    // It was down when the reboot was asked for, and has recovered while that waited.
+    // It was down when the reboot was asked for, and has recovered, perhaps by a reboot from before a restart.
     if let Purpose::Repair { request, boot: None } = update.purpose
         && is_reboot
-        && update.step == Step::Drain
         && seen.node.present().is_some_and(|node| node.is_ready)
     {
         return Break(

@@ -13,7 +13,7 @@ use super::{
     writes::{WRITES_A_ROUND, Write},
 };
 use crate::{
-    failures,
+    finalizers,
     runtime::{Key, Next, Pace, Result, keep_earliest, since},
 };
 
@@ -86,9 +86,9 @@ impl<P: PoolKind> Pool<'_, P> {
         if self.machines.is_empty() || orphaning {
             for set in self.sets.iter().filter(|set| !orphaning && set.meta().deletion_timestamp.is_none()) {
                 self.cx.sets.delete(set.meta()).await?;
-                failures::name_finalizers(&self.cx.sets, &Key::of(set.meta())).await?;
+                finalizers::name_others(&self.cx.sets, &Key::of(set.meta())).await?;
             }
-            return failures::release(P::store(self.cx), meta).await.map(|()| Next::default());
+            return finalizers::release(P::store(self.cx), meta).await.map(|()| Next::default());
         }
         // The garbage collector may have orphaned a set, and lifted its own finalizer, before our watch of the sets has told.
         for set in self.sets.iter().filter(|set| self.size(set).0 > 0) {

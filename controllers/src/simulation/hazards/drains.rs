@@ -151,6 +151,19 @@ fn a_control_plane_of_one_that_hangs_is_rebooted_but_not_one_that_is_merely_cut_
 }
 
 #[test]
+fn a_reboot_that_has_worked_is_not_sent_again_after_a_restart() {
+    let mut world = World::settled(1, 1, json!({}));
+    world.harm("vm-001", Ailment::Hung);
+    world.until(|world| world.cloud.hosts["vm-001"].is_restarting);
+    world.manager = None;
+    world.run_for(minutes(3));
+    world.start_manager();
+    world.run_for(minutes(3));
+    world.settle();
+    assert_eq!((world.calls("reboot"), world.cloud.hosts.len()), (1, 2));
+}
+
+#[test]
 fn a_reboot_that_waited_at_the_gate_lapses_if_the_member_recovers() {
     let mut world = World::settled(3, 0, json!({}));
     world.harm("vm-002", Ailment::Hung);

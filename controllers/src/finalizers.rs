@@ -1,0 +1,33 @@
+//! Lets go of an object that drover has finished with, and says who else still holds it.
+
+use drover_api::{Verdict, keys};
+use kube::core::ObjectMeta;
+use serde_json::json;
+
+use crate::{
+    runtime::{self, Key, Result, Store},
+    telemetry::Reported,
+};
+
+/// Takes drover's finalizer off an object that it has finished with.
+pub async fn release<K: Reported>(store: &Store<K>, meta: &ObjectMeta) -> Result<()> {
+    store.release(meta).await?;
+    name_others(store, &Key::of(meta)).await
+}
+
+/// Leaves a last status on a deleted object that others still hold, since no controller will look at it again.
+pub async fn name_others<K: Reported>(store: &Store<K>, key: &Key) -> Result<()> {
+    let Some(object) = store.get(key).filter(|object| object.meta().deletion_timestamp.is_some()) else {
+        return Ok(());
+    };
+    let meta = object.meta();
+    // The garbage collector takes its own off at once.
+    let is_foreign = |name: &&str| ![keys::FINALIZER, "orphan", "foregroundDeletion"].contains(name);
+    let foreign = Vec::from_iter(meta.finalizers.iter().flatten().map(String::as_str).filter(is_foreign));
+    if foreign.is_empty() {
+        return Ok(());
+    }
+    let why = format!("drover has finished with it; it goes once the finalizer {} is removed", foreign.join(", "));
+    let conditions = Verdict::working("WaitingForFinalizer", why).conditions(&[], meta.generation, runtime::now());
+    store.set_status(meta, &json!({"conditions": conditions, "observedGeneration": meta.generation})).await
+}
