@@ -16,8 +16,10 @@ use crate::{
 struct Traces {
     /// Machines or launches of this cluster have VMs.
     has_vms: bool,
-    /// One of those Machines has been a Node.
+    /// One of those Machines may have been a Node.
     has_joined: bool,
+    /// The status of one names its Node, which only a cluster that has answered can have told.
+    has_node: bool,
     /// The id on its Secret of CAs, which exists once its control plane has answered.
     of_authorities: Option<String>,
     /// The ids on its Machines and on its launches. Other clusters' are among them.
@@ -45,6 +47,7 @@ async fn look_for_traces(cx: &Context, cluster: &Cluster) -> Result<Traces> {
     let mut traces = Traces {
         has_vms: !launches.is_empty() || machines.iter().filter_map(|machine| machine.record()).any(is_own),
         has_joined: machines.iter().any(|machine| machine.has_joined() && launch::of_machine(cx, machine).is_none()),
+        has_node: machines.iter().any(|machine| machine.node_name().is_some()),
         others: launches.iter().filter_map(|launch| id_on(entry_meta(launch))).collect(),
         ..Traces::default()
     };
@@ -61,12 +64,15 @@ async fn look_for_traces(cx: &Context, cluster: &Cluster) -> Result<Traces> {
 
 fn choose(cluster: &Cluster, traces: Traces) -> Result<ClusterRecord> {
     let new = cluster.record();
-    let of_authorities = traces.of_authorities.filter(|id| cluster.owns_id(id));
-    if let Some(known) = cluster.known_record() {
-        let provisioned = known.provisioned || traces.has_vms;
-        let initialized = of_authorities.as_ref() == Some(&known.id) || traces.has_joined;
-        return Ok(ClusterRecord { provisioned, initialized, ..known });
+    // Its status has the id, and may only have been behind.
+    if cluster.known_record().is_some() {
+        return Ok(ClusterRecord {
+            provisioned: new.provisioned || traces.has_vms,
+            initialized: traces.has_node,
+            ..new
+        });
     }
+    let of_authorities = traces.of_authorities.filter(|id| cluster.owns_id(id));
     // Once a control plane has answered, `kubeadm init` must never run for it again.
     let initialized = of_authorities.is_some() || traces.has_joined || cluster.spec.existing.is_some();
     // A named Secret may be a copy from another management cluster, so its marks count only beside VMs.

@@ -291,6 +291,11 @@ impl Member {
         !self.leaving && self.health == Health::Available
     }
 
+    /// It is Ready, though perhaps not yet for `minReady`.
+    pub fn serves(&self) -> bool {
+        !self.leaving && matches!(self.health, Health::Available | Health::Ready)
+    }
+
     pub fn is_busy(&self) -> bool {
         matches!(self.update, Updating::Draining | Updating::Applying)
     }

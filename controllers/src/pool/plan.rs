@@ -65,8 +65,7 @@ pub fn plan(seen: &Observed) -> Vec<Action> {
     }
     if can_see {
         // One that is down costs the budget nothing. One that serves is replaced like any outdated Machine.
-        let serves = |member: &Member| member.is_available() || member.health == Health::Ready;
-        tally.delete(usize::MAX, |member| member.is_condemned && (!serves(member) || seen.mode == Mode::Hold));
+        tally.delete(usize::MAX, |member| member.is_condemned && (!member.serves() || seen.mode == Mode::Hold));
     }
     match seen.mode {
         Mode::Roll if can_see => roll(seen, &mut tally),

@@ -14,7 +14,7 @@ pub fn counts(roster: &Roster) -> PoolStatus {
     };
     PoolStatus {
         replicas: roster.len() as u32,
-        ready_replicas: count(|member| matches!(member.health, Health::Available | Health::Ready)),
+        ready_replicas: count(Member::serves),
         available_replicas: count(Member::is_available),
         up_to_date_replicas: count(|member| {
             member.needs.is_none() && !member.is_busy() && (member.is_worthless() || member.has_caught_up)

@@ -15,6 +15,8 @@ pub struct Tally<'a> {
     /// The fewest Machines that must stay available.
     pub floor: usize,
     available: usize,
+    /// Those that have not been Ready for long enough count too. After an outage of the API server, that is all.
+    serving: usize,
     /// How many more Machines may exist.
     room: usize,
     staying: Vec<usize>,
@@ -45,6 +47,7 @@ impl<'a> Tally<'a> {
             actions: Vec::new(),
             floor: seen.replicas.saturating_sub(seen.budget.unavailable),
             available: members.iter().filter(|member| member.is_available()).count(),
+            serving: members.iter().filter(|member| member.serves()).count(),
             room,
             staying: (0..members.len()).filter(|&index| !members[index].leaving).collect(),
             touched: HashSet::new(),
@@ -160,13 +163,13 @@ impl<'a> Tally<'a> {
                     zones.iter().filter_map(|(zone, queue)| Some((sizes[zone], urgency(*queue.last()?), *zone)));
                 let Some(index) = heads.max().and_then(|(.., zone)| zones.get_mut(&zone)?.pop()) else { break };
                 let member = &members[index];
-                if member.is_available() {
-                    // Taking a worthier one instead would be no cheaper.
-                    if is_budgeted(member) && self.available <= self.floor {
-                        return self.touch(picked);
-                    }
-                    self.available -= 1;
+                let left = if member.is_available() { self.available } else { self.serving };
+                // Taking a worthier one instead would be no cheaper.
+                if member.serves() && is_budgeted(member) && left <= self.floor {
+                    return self.touch(picked);
                 }
+                self.available -= usize::from(member.is_available());
+                self.serving -= usize::from(member.serves());
                 sizes.entry(member.zone.as_deref()).and_modify(|size| *size -= 1);
                 picked.push(index);
             }

@@ -205,3 +205,17 @@ fn a_scale_down_waits_until_it_can_tell_which_machine_is_least_useful() {
     world.run_for(minutes(5));
     assert_eq!(world.phases("workers"), [Phase::Unknown; 2]);
 }
+
+#[test]
+fn machines_that_only_seem_new_after_an_outage_are_taken_within_the_budget() {
+    let rollout = json!({"maxSurge": "0", "maxUnavailable": "1", "canary": "1m"});
+    let mut world = World::settled(1, 3, json!({"minReady": "1m", "rollout": rollout}));
+    world.cut_off(true);
+    world.run_for(minutes(5));
+    world.harm("vm-001", Ailment::Vanished);
+    world.edit(DEPLOYMENTS, "workers", template(image("new")));
+    world.run_for(minutes(5));
+    world.cut_off(false);
+    let serving = |world: &World| world.machines("workers").iter().filter(|machine| world.serves(machine)).count();
+    assert_eq!(world.values(serving), [2, 3]);
+}
