@@ -39,18 +39,22 @@ impl Host {
 
 /// The user data of a cluster's first member or of a worker, and the documents for kubeadm that it holds.
 fn boot_of(role: Role, version: Version) -> (String, Vec<Value>) {
+    boot_with(&MachineConfig::new(role, version), BootProfile::default())
+}
+
+fn boot_with(config: &MachineConfig, profile: BootProfile) -> (String, Vec<Value>) {
     let cluster: ClusterSpec = serde_json::from_value(json!({"provider": {"local": {}}})).unwrap();
     let endpoint = Endpoint { for_nodes: "api.invalid:6443".into(), for_clients: "api.invalid:6443".into() };
     let server = Server { url: "https://api.invalid:6443".into(), authority: None };
-    let profile = BootProfile { installs_runtime: true, pause_repository: "pause".into(), ..BootProfile::default() };
+    let profile = BootProfile { installs_runtime: true, pause_repository: "pause".into(), ..profile };
     let boot = Boot {
         cluster: &cluster,
-        config: &MachineConfig::new(role, version),
+        config,
         made: &Infrastructure { boot: profile, ..Infrastructure::default() },
         programs: &NodePrograms::default(),
-        kubeadm_version: version,
+        kubeadm_version: config.version,
         token: &Token::generate(),
-        mode: match role {
+        mode: match config.role {
             Role::ControlPlane => Mode::Init { cluster: "demo", endpoint: &endpoint, certificate_key: "key" },
             Role::Worker => Mode::Join { server: &server, certificate_key: None },
         },
@@ -106,6 +110,32 @@ fn a_download_is_kept_only_with_the_sum_of_this_architecture_and_a_failure_ends_
     let done = download("tool", &format!("amd64={sum} arm64={sum}"));
     assert_eq!((done.status.success(), &done.stderr[..]), (true, &b""[..]));
     assert_eq!(std::fs::read_to_string(host.path("got/tool")).unwrap(), "the program");
+}
+
+#[test]
+fn a_users_command_that_fails_ends_the_console_with_its_place_and_its_output() {
+    let commands = ["true", "echo no such disk >&2; exit 3 # a-secret"];
+    for field in ["preCommands", "postCommands"] {
+        let config = json!({"version": Version::CLOUD_DEFAULT, "bootstrap": {field: commands}});
+        let (script, _) = boot_with(&serde_json::from_value(config).unwrap(), BootProfile::default());
+        let calls = Vec::from_iter(script.lines().filter(|line| line.starts_with("run_command ")));
+        let ran = Host::new().run(&calls.join("\n"));
+        let excerpt = console::excerpt(&String::from_utf8(ran.stderr).unwrap());
+        assert!(console::shows_failure(&excerpt) && excerpt.contains("no such disk"), "{excerpt}");
+        assert!(excerpt.contains(&format!("bootstrap.{field}[1] has failed")), "{excerpt}");
+        assert!(!excerpt.contains("a-secret") && ran.status.code() == Some(3), "{excerpt}");
+    }
+}
+
+#[test]
+fn pods_are_kept_from_an_open_metadata_service_unless_their_pool_asks_for_it() {
+    let open = Some([192, 0, 2, 1].into());
+    for (address, has_access, is_kept) in [(open, false, true), (open, true, false), (None, false, false)] {
+        let config = json!({"version": Version::CLOUD_DEFAULT, "vm": {"gce": {"podMetadataAccess": has_access}}});
+        let profile = BootProfile { open_metadata_address: address, ..BootProfile::default() };
+        let (script, _) = boot_with(&serde_json::from_value(config).unwrap(), profile);
+        assert_eq!(script.lines().any(|line| line == "keep_pods_from 192.0.2.1"), is_kept);
+    }
 }
 
 #[test]
