@@ -4,6 +4,10 @@ IMAGE := drover:latest
 SEEDS := 0..10000
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
+# Most of a test's CPU goes to its API server and etcd. They save a seventh of that by collecting garbage less often.
+test test-long: export GOGC := 400
+test test-long: export GOMEMLIMIT := 1GiB
+
 .PHONY: demo test test-long test-vm simulate chaos bench lint generate setup release dist image
 
 ## Installs what is missing, builds drover, creates a cluster of real nodes on this host, and scales it.
@@ -14,7 +18,7 @@ demo: setup
 ## Installs what is missing, and runs the tests. They wait much, so there are more threads than a small host has cores.
 test:
 	scripts/setup test
-	cargo test --locked -- --test-threads 4
+	cargo test --locked -- --test-threads 6
 
 ## The runs that are too slow for `make test`.
 test-long:
