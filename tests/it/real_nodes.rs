@@ -107,6 +107,7 @@ fn a_real_cluster_serves_survives_a_restart_and_leaves_nothing() {
 }
 
 #[test]
+#[ignore = "slow; make test-long"]
 fn real_workers_are_recreated_and_updated_in_place_while_a_budget_holds() {
     let (_turn, home) = (take_turn(), Home::new());
     let workers = |spec: Value| {
